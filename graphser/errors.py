@@ -1,0 +1,34 @@
+"""The errors that graphser raises. Each message gives the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class GraphserError(Exception):
+    """The base of every error that graphser raises."""
+
+
+class SaveError(GraphserError):
+    """The object cannot be stored exactly, or the target cannot be written."""
+
+
+class FormatError(GraphserError):
+    """The source is missing, damaged, or not a graphser file."""
+
+
+class UntrustedError(GraphserError):
+    """The file names classes or functions that this call does not trust."""
+
+
+class RestoreError(GraphserError):
+    """The model cannot be rebuilt from the file with these options."""
+
+
+def suggest(wrong: str, known: Iterable[str]) -> str:
+    """Return a sentence that offers the names nearest to a wrong one."""
+    names = [name for name in dict.fromkeys(known) if name]
+    if near := difflib.get_close_matches(wrong, names, n=3, cutoff=0.5):
+        return f"Did you mean {' or '.join(map(repr, near))}?"
+    if not names:
+        return "There is nothing to choose from."
+    return f"The names include {', '.join(map(repr, names[:6]))}."

@@ -1,0 +1,18 @@
+"""The reviewed names that a file may use without `trust=`: one text file for each library.
+
+A line is one exact dotted name, never a prefix. A file may refer to any of them, and a module class
+may be constructed. Only a name followed by `call` may also be called to rebuild some other object,
+as `__reduce__` asks. Review an entry as if it were called with arguments of a stranger's choice:
+it must not touch files or the network, import, compile or unpickle.
+"""
+
+from pathlib import Path
+
+_LINES = [
+    words
+    for path in Path(__file__).parent.glob("*.txt")
+    for line in path.read_text(encoding="utf-8").splitlines()
+    if (words := line.partition("#")[0].split())
+]
+NAMES = frozenset(words[0] for words in _LINES)
+CALLED = frozenset(words[0] for words in _LINES if words[1:] == ["call"])

@@ -1,0 +1,1 @@
+"""Changes made to a live model on its way back in."""
