@@ -1,0 +1,179 @@
+"""The default table of trusted names is what was reviewed, and no upgrade widens it unseen."""
+
+import ast
+import contextlib
+import functools
+import importlib
+import importlib.metadata
+import inspect
+import re
+import textwrap
+import types
+from pathlib import Path
+
+import catalogue_gpytorch
+import catalogue_torch
+import pytest
+import torch
+from packaging.version import Version
+
+from graphser.libraries import trusted
+
+# The table was drawn up with these. An older release may lack an entry.
+REVIEWED_WITH = {"torch": "2.13", "gpytorch": "1.15", "linear_operator": "0.6", "numpy": "2.4"}
+OTHER_SPELLINGS = {
+    "numpy.bool_",  # before NumPy 2
+    "gpytorch.distributions.delta.Delta",  # Pyro's class stands here where Pyro is installed
+    "gpytorch.module.Module.register_prior.<locals>.closure",
+    "gpytorch.module.Module.register_prior.<locals>.setting_closure",
+}
+
+REVIEWED_CALLS = {
+    *(
+        "collections.Counter",
+        "decimal.Decimal",
+        "fractions.Fraction",
+        "random.Random",
+        "types.SimpleNamespace",
+    ),
+    *("datetime.date", "datetime.datetime", "datetime.time", "datetime.timedelta", "datetime.timezone"),
+    "numpy.random._pickle.__bit_generator_ctor",
+    "numpy.random._pickle.__generator_ctor",
+    "numpy.random._pickle.__randomstate_ctor",
+    "numpy.random.bit_generator.__pyx_unpickle_SeedSequence",
+}
+
+# One entry covers every lambda of its function, so these are all the bodies that there may be.
+HYPERPARAMETERS = """
+    alpha angle angular_weights beta constant deg_free noise offset period_length probs radius scale variance
+"""
+REVIEWED_LAMBDAS = {
+    *(f"m.{name}" for name in HYPERPARAMETERS.split()),
+    *(f"m._set_{name}(v)" for name in HYPERPARAMETERS.split()),
+    *("m.task_noises", "m._eval_covar_matrix", "m._eval_covar_matrix()"),
+}
+
+DANGEROUS = {
+    *("open", "eval", "exec", "compile", "__import__", "import_module", "load", "loads", "save", "dump"),
+    *("from_file", "fromfile", "system", "Popen", "urlopen", "script", "load_library", "share_memory_"),
+}
+# On a GPU, these fetch one fixed module of torch's own. No argument takes part in its name.
+REVIEWED_IMPORTS = {
+    "torch.nn.functional.interpolate",
+    "torch.nn.functional.pad",
+    "torch.nn.functional.max_pool3d_with_indices",
+}
+
+
+def resolve(name):
+    """The object that a name leads to, through modules and then classes, or None."""
+    parts = name.split(".")
+    for cut in range(len(parts) - 1, 0, -1):
+        try:
+            module = importlib.import_module(".".join(parts[:cut]))
+        except ImportError:
+            continue
+        return functools.reduce(
+            lambda owner, part: None if owner is None else getattr(owner, part, None), parts[cut:], module
+        )
+    return None
+
+
+def tree_of(function):
+    return ast.parse(textwrap.dedent(inspect.getsource(function)))
+
+
+def inner_functions(name):
+    outer, _, inner = name.partition(".<locals>.")
+    nodes = ast.walk(tree_of(resolve(outer))) if resolve(outer) else ()
+    functions = [node for node in nodes if isinstance(node, ast.Lambda | ast.FunctionDef)]
+    return [node for node in functions if getattr(node, "name", "<lambda>") == inner]
+
+
+def own_names(value):
+    owner = getattr(value, "__objclass__", value)
+    return {f"{owner.__module__}.{getattr(value, key, '')}" for key in ("__qualname__", "__name__")}
+
+
+INNER = sorted(name for name in trusted.NAMES if "<locals>" in name)
+RESOLVED = {name: resolve(name) for name in sorted(trusted.NAMES.difference(INNER))}
+
+
+def test_each_line_is_one_name_and_comes_once():
+    files = Path(trusted.__file__).parent.glob("*.txt")
+    lines = [line for path in files for line in path.read_text().splitlines() if line and line[0] != "#"]
+    assert all(re.fullmatch(r"\w+(\.(\w+|<locals>|<lambda>))+( call)?", line) for line in lines)
+    assert len(lines) == len(trusted.NAMES)
+
+
+def test_each_name_exists():
+    absent = [name for name, value in RESOLVED.items() if value is None]
+    absent += [name for name in INNER if not inner_functions(name)]
+    installed = {library: importlib.metadata.version(library) for library in REVIEWED_WITH}
+    older = {
+        library for library, seen in REVIEWED_WITH.items() if Version(installed[library]) < Version(seen)
+    }
+    assert {name for name in absent if name.partition(".")[0] not in older} <= OTHER_SPELLINGS
+
+
+def test_no_name_is_a_package_or_leads_to_something_defined_elsewhere():
+    found = {name: value for name, value in RESOLVED.items() if value is not None}
+    assert [name for name, value in found.items() if isinstance(value, types.ModuleType)] == []
+    assert {name for name, value in found.items() if name not in own_names(value)} <= OTHER_SPELLINGS
+
+
+def test_only_the_reviewed_names_may_be_called():
+    assert trusted.CALLED == REVIEWED_CALLS
+
+
+def test_the_lambdas_are_those_that_were_reviewed():
+    lambdas = [node for name in INNER if name.endswith("<lambda>") for node in inner_functions(name)]
+    assert lambdas
+    assert {ast.unparse(node.body) for node in lambdas} <= REVIEWED_LAMBDAS
+
+
+def calls_in(tree):
+    called = [node.func for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    return {getattr(node, "attr", getattr(node, "id", None)) for node in called}
+
+
+def test_what_a_file_can_run_calls_nothing_that_opens_imports_or_compiles():
+    """Looks one level deep: into each function, and into what builds or fills an instance of each class."""
+    trees = [(name, tree) for name in INNER for tree in inner_functions(name)]
+    seen = set()
+    for name, value in RESOLVED.items():
+        functions = [value]
+        if isinstance(value, type):
+            functions = [getattr(value, key, None) for key in ("__new__", "__init__", "__setstate__")]
+        for function in set(filter(inspect.isfunction, functions)) - seen:
+            seen.add(function)
+            with contextlib.suppress(OSError, TypeError):  # generated, or a wrapper around C
+                trees.append((name, tree_of(function)))
+    assert len(trees) > 400
+    assert {name for name, tree in trees if calls_in(tree) & DANGEROUS} <= REVIEWED_IMPORTS
+
+
+STAY_OUT = """
+    builtins.getattr builtins.setattr builtins.type builtins.eval builtins.open builtins.str builtins.bytes
+    _operator.attrgetter operator.attrgetter operator.methodcaller re.compile functools.reduce
+    torch.serialization.load torch.from_file torch.compile torch._C.TensorBase.type torch._C.TensorBase.set_
+    torch._C.TensorBase.apply_ numpy.load numpy.ndarray gpytorch.module.Module.initialize
+    gpytorch.kernels.keops.rbf_kernel.RBFKernel
+    linear_operator.operators.keops_linear_operator.KeOpsLinearOperator
+"""
+
+
+@pytest.mark.parametrize("name", STAY_OUT.split())
+def test_what_must_stay_out(name):
+    assert name not in trusted.NAMES
+
+
+def test_every_class_that_users_expect_is_listed():
+    """A release that adds one fails here until the class has been reviewed."""
+    optim = [torch.optim, torch.optim.lr_scheduler, torch.distributions]
+    bases = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.distributions.Distribution)
+    classes = {c for m in optim for c in vars(m).values() if isinstance(c, type) and issubclass(c, bases)}
+    classes -= {*bases, torch.optim.lr_scheduler._LRScheduler}
+    classes |= {case.cls for case in catalogue_torch.CASES + catalogue_gpytorch.CASES}
+    names = {f"{cls.__module__}.{cls.__qualname__}" for cls in classes}
+    assert {name for name in names - trusted.NAMES if ".keops." not in name} == set()
