@@ -17,7 +17,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "errors": ["FormatError", "GraphserError", "RestoreError", "SaveError", "UntrustedError"],
     "api": ["dumps", "inspect", "load", "loads", "rebuild", "save"],
-    "capture.recording": ["register"],
+    "recording": ["register"],
     "graph": ["Graph", "NodeDescriptor", "NodePointer", "ParamPointer", "SplitDescriptor"],
     "manager": ["GraphManager"],
     "network": ["Network", "trace"],

@@ -32,3 +32,13 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     if not names:
         return "There is nothing to choose from."
     return f"The names include {', '.join(map(repr, names[:6]))}."
+
+
+class Unstorable(Exception):
+    """Internal: a value cannot come back exactly. The text says what it is; `save` adds where."""
+
+    path: list[object] | None = None
+
+
+class Unresolved(RestoreError):
+    """Internal: a class or function that the file names is not in the installed code."""

@@ -3,12 +3,14 @@
 import functools
 import importlib
 import pkgutil
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from graphser import libraries
+from graphser.errors import Unstorable as Unstorable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -32,10 +34,6 @@ class Rules:
     on_fill: tuple[Callable[[Any], None], ...]
     on_load: tuple[Callable[[Any], None], ...]
     on_change: tuple[Callable[[Any], None], ...]
-
-
-class Unstorable(Exception):
-    """Raised by a rule or codec for a value that cannot come back exactly. The text says what it is."""
 
 
 CONSTANTS: dict[int, tuple[str, str]] = {}
@@ -102,6 +100,12 @@ def constants(module: Any, *names: str) -> None:
 
 def package_of(cls: type) -> str:
     return str(cls.__module__).partition(".")[0]
+
+
+def version_of(package: str) -> str | None:
+    """Return the version of an imported package, without a build tag such as `+cpu`."""
+    version = getattr(sys.modules.get(package), "__version__", None)
+    return str(version).partition("+")[0] if isinstance(version, str) else None
 
 
 @functools.lru_cache(maxsize=4096)

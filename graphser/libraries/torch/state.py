@@ -1,0 +1,93 @@
+"""The state of torch's modules that cannot be stored as it is."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributions import constraints
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from graphser.errors import FormatError, Unstorable
+from graphser.graph.terms import is_dunder
+from graphser.libraries.rules import constants, on_change, on_fill, on_load, on_save, stored_as, unwraps
+
+constants(
+    constraints,
+    *[
+        name
+        for name in constraints.__all__
+        if isinstance(vars(constraints).get(name), constraints.Constraint)
+    ],
+)
+
+
+@on_save(nn.Module)
+def leave_out_compiled_code(module: nn.Module, state: dict[str, Any]) -> None:
+    state.pop("_compiled_call_impl", None)
+
+
+@on_save(torch.jit.ScriptModule)
+def refuse_torchscript(module: nn.Module, state: dict[str, Any]) -> None:
+    raise Unstorable(
+        "it is TorchScript, which is code. Save the module as it was before scripting or tracing"
+    )
+
+
+@unwraps(nn.Module)
+def unwrap(module: nn.Module) -> nn.Module:
+    """A subclass of a wrapper may add behaviour, so only the wrappers themselves are taken off."""
+    if type(module) in (nn.DataParallel, nn.parallel.DistributedDataParallel):
+        return module.get_submodule("module")
+    if type(module).__module__ == "torch._dynamo.eval_frame":  # that module is slow to import
+        return module._modules.get("_orig_mod") or module
+    return module
+
+
+@stored_as(nn.Module)
+def class_before_parametrizing(cls: type) -> type:
+    made_at_run_time = cls.__module__ == parametrize.__name__ and cls.__name__.startswith("Parametrized")
+    return cls.__bases__[0] if made_at_run_time else cls
+
+
+@on_fill(nn.Module)
+def parametrize_again(module: nn.Module) -> None:
+    lists = module._modules.get("parametrizations")
+    if type(lists) is nn.ModuleDict and {*map(type, lists.values())} == {parametrize.ParametrizationList}:
+        if any(map(is_dunder, lists)):
+            raise FormatError("The file parametrizes a dunder attribute, which is never allowed.")
+        parametrize._inject_new_class(module)
+        for name in lists:
+            parametrize._inject_property(module, name)
+
+
+@on_save(nn.RNNBase)
+def leave_out_weight_aliases(module: nn.RNNBase, state: dict[str, Any]) -> None:
+    state["_flat_weights"] = state["_flat_weight_refs"] = None
+
+
+@on_load(nn.RNNBase)
+@on_change(nn.RNNBase)
+def alias_weights(module: nn.RNNBase) -> None:
+    """A parametrized weight is left for `forward` to fetch, since computing it may move its buffers."""
+    held = {**vars(module), **module._buffers, **module._parameters}
+    module._flat_weights = weights = [held.get(name) for name in module._flat_weights_names]
+    if any(map(is_dunder, module._flat_weights_names)):
+        raise FormatError("The file gives a dunder attribute as a weight, which is never allowed.")
+    module._flat_weight_refs = [weakref.ref(set() if weight is None else weight) for weight in weights]
+
+
+@on_load(nn.Module)
+def check_hooks_name_tensors(module: nn.Module) -> None:
+    """These hooks read and set the attribute that a stored string names."""
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, prune.BasePruningMethod | WeightNorm | SpectralNorm):
+            name = hook._tensor_name if isinstance(hook, prune.BasePruningMethod) else hook.name
+            require_tensor(module, name, f"A {type(hook).__name__} hook")
+
+
+def require_tensor(module: nn.Module, name: Any, user: str) -> None:
+    if not (type(name) is str and not is_dunder(name) and torch.is_tensor(getattr(module, name, None))):
+        raise FormatError(f"{user} in the file names {name!r}, which is not a tensor of its module.")

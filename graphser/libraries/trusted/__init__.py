@@ -6,6 +6,7 @@ as `__reduce__` asks. Review an entry as if it were called with arguments of a s
 it must not touch files or the network, import, compile or unpickle.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 
 _LINES = [
@@ -16,3 +17,8 @@ _LINES = [
 ]
 NAMES = frozenset(words[0] for words in _LINES)
 CALLED = frozenset(words[0] for words in _LINES if words[1:] == ["call"])
+
+
+def untrusted(names: Iterable[str], called: Iterable[str]) -> list[str]:
+    """List the names that this table does not allow: to be referred to, or to be called."""
+    return sorted(map(str, {*names} - NAMES | {*called} - CALLED))

@@ -1,0 +1,223 @@
+"""Walks an object, names its nodes, and gathers them into a graph."""
+
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from graphser.capture import nodes
+from graphser.capture.skipping import Skipping
+from graphser.errors import SaveError, Unstorable
+from graphser.graph import Graph, Name, NodeDescriptor, NodePointer, ParamPointer, Term
+from graphser.graph.descriptors import Origin
+from graphser.graph.limits import MAX_NODES
+from graphser.graph.metadata import plain_metadata
+from graphser.libraries.rules import CONSTANTS, Call, rules_for, version_of
+from graphser.values.containers import settle_weak
+from graphser.values.encoder import Encoder, truncator
+from graphser.values.layout import Layout
+from graphser.values.objects import refuse_dunders
+
+
+def capture(obj: Any, *, metadata: Mapping[Any, Any] | None = None, skip: Any = ()) -> Graph:
+    """Describe an object. The graph reads its values from the live tensors, when they are wanted."""
+    return Walker(skip=skip).walk(obj, metadata)
+
+
+class Walker(Encoder):
+    """State comes first. Calls follow, so that it is known which of their arguments the model still holds."""
+
+    def __init__(self, *, skip: Any = (), live: bool = False, lenient: bool = False) -> None:
+        super().__init__(live=live)
+        self.lenient = lenient  # only to look at the nodes: what cannot be stored is passed over
+        self.skipping = Skipping(skip)
+        self.objects: dict[str, Any] = {}  # every node that has a name
+        self.nodes: dict[str, NodeDescriptor] = {}
+        self.waiting: list[str] = []  # named, in order; those beyond `len(nodes)` are not yet described
+        self.problems: list[tuple[str, str]] = []
+        self.owner: str | None = None  # the node being described
+        self._classes: dict[type, Name] = {}
+        self._shadowed: dict[tuple[type, tuple[str, ...]], tuple[str, ...]] = {}
+
+    def walk(self, obj: Any, metadata: Mapping[Any, Any] | None = None) -> Graph:
+        plain = plain_metadata(metadata)
+        root = self._root(obj)
+        self._describe_waiting()
+        if self.problems and not self.lenient:
+            raise _refusal(self.problems)
+        self.problems.clear()
+        self.skipping.check_all_used()
+        if len(self.nodes) > MAX_NODES:
+            raise SaveError(f"The model has more than {MAX_NODES:,} modules. Save it in parts.")
+        for name in self.waiting:  # the list grows by the modules that only a call holds
+            self._describe_call(name)
+        layout = Layout(self.tensors)
+        return Graph(
+            nodes=self.nodes,
+            metadata=plain,
+            root=root,
+            values=self.values,
+            tensors=layout.specs,
+            blocks=layout.blocks,
+            pools=layout.pools,
+            names=set(self.named),
+            versions=self._versions(),
+            source=layout,
+        )
+
+    def _root(self, obj: Any) -> Term:
+        """Each entry of a plain dict or list is tried by itself, so that all problems are told at once."""
+        term = self.member(obj, None)
+        if self.problems and type(obj) in (dict, list, tuple):
+            self.problems.clear()
+            for key, value in obj.items() if type(obj) is dict else enumerate(obj):
+                self.member(value, key)
+        return term
+
+    def _describe_waiting(self) -> None:
+        while len(self.nodes) < len(self.waiting):
+            self.owner = name = self.waiting[len(self.nodes)]
+            try:
+                self.nodes[name] = nodes.describe_state(self, name, self.objects[name])
+            except Unstorable as error:
+                self.nodes[name] = NodeDescriptor(Name("", ""))
+                self.problems.append((name, str(error)))
+        while self.weak:
+            ref, target, where = self.weak.pop()
+            try:
+                settle_weak(self, ref, target)
+            except Unstorable as error:
+                self.problems.append((where, str(error)))
+
+    def _describe_call(self, name: str) -> None:
+        obj, held = self.objects[name], self.nodes[name].held
+        call = nodes.recorded_call(obj)
+        if call is None or not self._try_call(name, call, "recorded", only_held=True):
+            call = nodes.inferred_call(obj)
+            if call is not None:
+                self._try_call(name, call, "inferred", only_held=not held)
+
+    def _try_call(self, name: str, call: Call, origin: Origin, *, only_held: bool) -> bool:
+        """A call with an argument that cannot be stored is forgotten, with all that it brought in."""
+        node = self.nodes[name]
+        if nodes.is_plain(call):
+            node.args, node.kwargs, node.origin = tuple(call.args), call.kwargs, origin
+            return True
+        forget = truncator([*self.tables(), self.objects, self.nodes, self.waiting, self._classes])
+        self.owner, self.only_held = name, only_held
+        try:
+            args = self.argument(tuple(call.args), "args")
+            kwargs = {key: self.argument(value, key) for key, value in call.kwargs.items()}
+            self._describe_waiting()
+            if not self.problems:
+                node.args, node.kwargs, node.origin = args, kwargs, origin
+                return True
+        except Unstorable:
+            pass
+        self.problems.clear()
+        forget()
+        return False
+
+    def member(self, value: Any, key: Any, encode: Callable[..., Term] | None = None) -> Term:
+        """Encode one member of a node. A refusal is noted, and the walk goes on."""
+        try:
+            return encode(self, value, key) if encode else self.encode(value, key)
+        except Unstorable as error:
+            self.problems.append((self.where(error.path or [key]), str(error)))
+            return None
+
+    def own_parameter(self, name: str, key: str, value: Any) -> Term:
+        """The first node that registers a parameter owns it, and any other points to it."""
+        if value is None:
+            return None
+        known = id(value) in self.memo
+        term = self.member(value, key)
+        if term is not None and type(term) is not ParamPointer and not (known and self.only_held):
+            self.memo[id(value)] = ParamPointer(name, key)
+        return term
+
+    def where(self, path: Iterable[object]) -> str:
+        steps = [self.owner or None, *path]
+        return ".".join(str(step) for step in steps if step is not None)
+
+    def special(self, value: Any) -> Term | None:
+        if isinstance(value, nn.Module | Optimizer):
+            return self._name_tree(value)
+        if id(value) in CONSTANTS:
+            name = Name(*CONSTANTS[id(value)])
+            self.named[name] = value
+            return name
+        return None
+
+    def prepare(self, obj: Any, state: dict[str, Any]) -> dict[str, Any]:
+        state = state.copy()
+        for rule in rules_for(type(obj)).on_save:
+            rule(obj, state)
+        if self.skipping:
+            return {k: v for k, v in state.items() if not self.skipping.takes(self.where([*self.path, k]))}
+        return state
+
+    def _name_tree(self, top: Any) -> Term:
+        """Name a module and all under it, as `named_modules()` would."""
+        path = ".".join(str(step) for step in self.path if step is not None)
+        if self.owner is None and (unwrapped := _unwrapped(top)) is not top:
+            return self.remember(top, self.memo.get(id(unwrapped)) or self._name_tree(unwrapped))
+        pending = [(path if self.owner is None else f"{self.owner}#{path}", top)]
+        while pending:
+            name, obj = pending.pop()
+            if id(obj) in self.memo:
+                continue
+            while name in self.objects:
+                name += "'"
+            self.objects[name], self.memo[id(obj)] = obj, NodePointer(name)
+            self.waiting.append(name)
+            if children := vars(obj).get("_modules"):
+                prefix = f"{name}." if name else ""
+                found = [(prefix + key, child) for key, child in children.items() if child is not None]
+                pending += reversed(self._not_skipped(found) if self.skipping else found)
+        return self.memo[id(top)]
+
+    def _not_skipped(self, children: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+        return [(path, c) for path, c in children if nodes.has_parameters(c) or not self.skipping.takes(path)]
+
+    def class_name(self, cls: type) -> Name:
+        if cls not in self._classes:
+            try:
+                object.__new__(cls)
+            except TypeError as error:
+                raise Unstorable(f"an instance of {cls.__qualname__} has state that lies in C") from error
+            self._classes[cls] = self.name(cls)
+        return self._classes[cls]
+
+    def shadowed(self, cls: type, keys: tuple[str, ...]) -> tuple[str, ...]:
+        """Check the names of a node's members, and return those for which its class has a property."""
+        if (cls, keys) not in self._shadowed:
+            refuse_dunders(keys)
+            found = {key: getattr(cls, key, None) for key in keys}
+            self._shadowed[cls, keys] = tuple(
+                key
+                for key, attribute in found.items()
+                if hasattr(attribute, "__set__") and not isinstance(attribute, types.MemberDescriptorType)
+            )
+        return self._shadowed[cls, keys]
+
+    def _versions(self) -> dict[str, str]:
+        homes = {base.__module__ for cls in self._classes for base in cls.__mro__}
+        packages = sorted({home.partition(".")[0] for home in (*homes, *self.named)} | {"torch"})
+        return {package: version for package in packages if (version := version_of(package))}
+
+
+def _unwrapped(module: Any) -> Any:
+    for rule in rules_for(type(module)).unwrap:
+        if (inner := rule(module)) is not module:
+            return _unwrapped(inner)
+    return module
+
+
+def _refusal(problems: list[tuple[str, str]]) -> SaveError:
+    lines = [f"  {path[:300] or 'the model'}: {reason}." for path, reason in problems]
+    paths = [path for path, _ in problems if path and len(path) <= 300]
+    remedy = [f"To leave attributes out instead, pass skip={paths!r}."] if paths else []
+    return SaveError("\n".join(["These cannot be stored exactly, so nothing was written:", *lines, *remedy]))

@@ -1,0 +1,73 @@
+"""What was seen of a module's construction. It is kept on the module, so it lives and is copied with it."""
+
+import copy
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+from graphser.libraries.rules import Call
+from graphser.recording.members import RECORDING, members
+
+_serials = itertools.count()
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Recording:
+    """`call` is None for a module that some other module's recorded constructor made or copied."""
+
+    cls: type
+    call: Call | None = None
+    made: dict[str, int | None] = field(default_factory=dict)  # each member, with a child's serial number
+    serial: int = field(default_factory=_serials.__next__)
+    nbytes: int = 0  # in the module's own tensors, as constructed
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Recording":
+        twin = Recording(self.cls, None, dict(self.made), self.serial, self.nbytes)
+        before = len(memo)
+        try:
+            twin.call = copy.deepcopy(self.call, memo)
+        except Exception:  # an argument that the module did not keep must not stop it from being copied
+            for key in list(memo)[before:]:
+                if key != id(memo):
+                    del memo[key]
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a pickle of the model needs neither graphser nor picklable arguments
+
+    def deleted(self, state: dict[str, Any]) -> tuple[str, ...]:
+        """Name what constructors made and is now gone, or is another module."""
+        present = members(state)
+        children = state.get("_modules", {})
+        return tuple(
+            sorted(
+                name
+                for name, serial in self.made.items()
+                if name not in present or (name in children and serial != _serial(children[name]))
+            )
+        )
+
+
+def recording_of(module: Any) -> Recording | None:
+    return vars(module).get(RECORDING)
+
+
+def note_members(modules: list[Any]) -> None:
+    """Note what these modules hold now, as made by constructors."""
+    for module in modules:
+        if recording_of(module) is None:
+            vars(module)[RECORDING] = Recording(type(module))
+    for module in modules:
+        state = vars(module)
+        children = state.get("_modules", {})
+        state[RECORDING].made.update({name: _serial(children.get(name)) for name in members(state)})
+
+
+def own_bytes(state: dict[str, Any]) -> int:
+    tensors = [*state.get("_parameters", {}).values(), *state.get("_buffers", {}).values()]
+    return sum(t.data.numel() * t.element_size() for t in tensors if t is not None)
+
+
+def _serial(module: Any) -> int | None:
+    recording = None if module is None else recording_of(module)
+    return recording.serial if recording else None

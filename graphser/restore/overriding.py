@@ -1,0 +1,128 @@
+"""The `override=` option: other arguments for a constructor, and what follows from them."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from graphser.errors import RestoreError, suggest
+from graphser.graph import Graph, NodeDescriptor
+from graphser.graph.graph import tensor_info
+from graphser.libraries.rules import Call
+from graphser.recording.members import Place, descendants, members
+from graphser.restore.likeness import Likeness
+
+Overrides = dict[str, dict[str, Any]]
+
+
+def checked(override: Any, graph: Graph, names: list[str], prefix: str) -> Overrides:
+    if override is None:
+        return {}
+    if not isinstance(override, Mapping) or not all(isinstance(v, Mapping) for v in override.values()):
+        raise RestoreError('override takes arguments by node, such as {"fc": {"out_features": 3}}.')
+    result = {}
+    for given, arguments in override.items():
+        name = given if given in names else f"{prefix}.{given}".strip(".")
+        if name not in names:
+            raise RestoreError(f"override: there is no node {given!r}. {suggest(str(given), names)}")
+        if graph.nodes[name].origin == "assembled":
+            raise RestoreError(
+                f"override: the node {name!r} ({graph.nodes[name].cls}) was saved without its constructor's "
+                "arguments. To record them, build the model inside `with graphser.GraphManager():` or "
+                "decorate its class with @graphser.register, and save it again."
+            )
+        result[name] = dict(arguments)
+    return result
+
+
+def overridden(cls: type, call: Call, changes: dict[str, Any]) -> Call:
+    """Replace arguments by name, wherever the call passes them."""
+    parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    args, kwargs = list(call.args), dict(call.kwargs)
+    for key, value in changes.items():
+        if key in positional[: len(args)]:
+            args[positional.index(key)] = value
+        elif key in (accepted := _keywords(cls)) or key in kwargs or "**" in accepted:
+            kwargs[key] = value
+        else:
+            raise RestoreError(
+                f"override: {cls.__name__} takes no argument {key!r}. {suggest(key, accepted)}"
+            )
+    return Call(tuple(args), kwargs)
+
+
+def _keywords(cls: type) -> list[str]:
+    """A constructor with **kwargs is taken to hand them to its base, or else to accept anything."""
+    names = []
+    for base in cls.__mro__:
+        if "__init__" in vars(base) and base not in (nn.Module, object):
+            parameters = list(inspect.signature(base.__init__).parameters.values())[1:]  # type: ignore[misc]
+            names += [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+            if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+                return names
+    return [*names, "**"]
+
+
+@dataclass
+class Effect:
+    """What an override does to one node."""
+
+    fresh: list[str] = field(default_factory=list)  # members to take from the new constructor
+    gone: list[str] = field(default_factory=list)  # members that it no longer makes
+
+
+class Comparison:
+    """The old call made twice and the new call made once. What differs between the first two is chance."""
+
+    def __init__(self, graph: Graph, first: Any, second: Any, new: Any, changes: dict[str, Any]) -> None:
+        self.graph, self.changes, self.top = graph, changes, new
+        self.given = {id(m) for value in changes.values() for m in _modules_in(value)}
+        self.steady = Likeness((first, second))
+        self.unchanged = Likeness((first, new), unique=self.given)
+
+    def effect(self, node: NodeDescriptor, first: Any, second: Any, new: Any, adopted: set[str]) -> Effect:
+        before, again, after = _values(first), _values(second), _values(new)
+        effect = Effect(gone=[name for name in before if name not in after])
+        for name, value in after.items():
+            named = new is self.top and name in self.changes
+            if name not in adopted and self._is_fresh(node, name, named, before, again, value):
+                effect.fresh.append(name)
+        return effect
+
+    def _is_fresh(
+        self,
+        node: NodeDescriptor,
+        name: str,
+        named: bool,
+        before: dict[str, Any],
+        again: dict[str, Any],
+        value: Any,
+    ) -> bool:
+        old = before.get(name)
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+            term = node.parameters.get(name, node.buffers.get(name, node.attributes.get(name)))
+            saved = tensor_info(self.graph, term)
+            if not isinstance(old, Tensor) or old.shape != value.shape:
+                return saved is None or saved.shape != value.shape
+            if named and name not in node.parameters:
+                return True
+        elif named or name not in before:
+            return True
+        if self.unchanged(old, value):
+            return False
+        return isinstance(value, nn.Module) or self.steady(old, again.get(name))
+
+
+def _values(obj: Any) -> dict[str, Any]:
+    places: dict[str, Place] = members(vars(obj))
+    return {name: place.get(vars(obj)) for name, place in places.items()}
+
+
+def _modules_in(value: Any) -> list[Any]:
+    if isinstance(value, nn.Module):
+        return list(descendants(value))
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [module for item in items for module in _modules_in(item)]

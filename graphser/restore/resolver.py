@@ -1,0 +1,149 @@
+"""The one place where a name from a file is renamed, audited, and turned into an object."""
+
+import importlib
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from graphser.errors import RestoreError, Unresolved, UntrustedError, suggest
+from graphser.graph import Name
+from graphser.libraries import trusted
+from graphser.restore.trust import Trust, dotted
+from graphser.values.inner import enclosing_parts
+from graphser.values.names import MISSING, is_obtainable, walk
+
+# Refused whatever is trusted: a file never unpickles, nor runs text as code.
+_NEVER = Trust(
+    [
+        *("pickle", "_pickle", "marshal", "dill", "cloudpickle", "joblib.numpy_pickle", "shelve"),
+        *("builtins.eval", "builtins.exec", "builtins.compile"),
+        *("torch.serialization", "torch.storage._load_from_bytes"),
+    ]
+)
+
+
+class Resolver:
+    def __init__(self, trust: Any = (), rename: Mapping[Any, Any] | None = None) -> None:
+        self.trust = Trust(trust)
+        self._live: Mapping[Name, Any] = {}
+        self._resolved: dict[tuple[str, str], Any] = {}
+        if not isinstance(rename, Mapping | None):
+            raise RestoreError('rename takes a dict, such as {"old.module.Net": "new.module.Net"}.')
+        self._renames = {self._old(old): self._new(new) for old, new in (rename or {}).items()}
+
+    def vouch_for(self, objects: Mapping[Name, Any]) -> None:
+        """These names were taken from live objects in this process, so they need no trust."""
+        self._live = objects
+
+    def audit(self, names: Iterable[Name], called: Iterable[Name]) -> None:
+        """Refuse, before anything is imported, unless every name is trusted."""
+        for old in self._renames:
+            if not any(Trust([old]).covers(name) for name in names):
+                raise RestoreError(f"rename: the file does not name {old!r}. {suggest(old, sorted(names))}")
+        groups = [
+            [self.renamed(name) for name in group if not self._is_live(name)] for group in (names, called)
+        ]
+        if never := sorted(name for name in groups[0] if _NEVER.covers(name)):
+            raise UntrustedError(f"The file names {', '.join(never)}. graphser never unpickles or runs text.")
+        if missing := [name for name in trusted.untrusted(*groups) if not self.trust.covers(name)]:
+            raise _untrusted(missing)
+
+    def renamed(self, name: Name) -> Name:
+        """Apply the longest matching entry of `rename`."""
+        if not self._renames:
+            return name
+        matches = [old for old in self._renames if name == old or name.startswith(f"{old}.")]
+        if not matches:
+            return name
+        old = max(matches, key=len)
+        new, rest = self._renames[old], name[len(old) :]
+        if isinstance(new, Name):
+            return Name(new.module, new.qualname + rest)
+        module, *qualname = (new + rest).rsplit(".", name.qualname.count(".") + 1)
+        return Name(module, ".".join(qualname))
+
+    def resolve(self, name: Name) -> Any:
+        key = name.module, name.qualname
+        if key not in self._resolved:
+            if self._is_live(name):
+                return self._live[name]
+            new = self.renamed(name)
+            if not is_obtainable(new):
+                raise UntrustedError(f"The file names {new}, but may not obtain a dunder attribute.")
+            self._resolved[key] = self._find(new, new.qualname.split("."))
+        return self._resolved[key]
+
+    def resolve_callable(self, name: Name) -> Any:
+        """Resolve a name that the file is about to call."""
+        new = self.renamed(name)
+        if not (self._is_live(name) or new in trusted.CALLED or self.trust.covers(new)):
+            raise _untrusted([new])
+        return self.resolve(name)
+
+    def resolve_enclosing(self, name: Name) -> Any:
+        """Resolve the function or class in which an inner function is defined."""
+        if self._is_live(name):
+            return self._live[name]
+        new = self.renamed(name)
+        if not is_obtainable(Name(new.module, "")):
+            raise UntrustedError(f"The file names {new}, but may not import a dunder module.")
+        return self._find(new, enclosing_parts(new.qualname))
+
+    def _is_live(self, name: Name) -> bool:
+        return name in self._live and self.renamed(name) is name
+
+    def _find(self, name: Name, parts: list[str]) -> Any:
+        listed = name in trusted.NAMES or name in self.trust.names
+        if _NEVER.covers(name) or not (listed or self.trust.covers(name)):
+            raise _untrusted([name])
+        found = self._look_up(name, parts)
+        if found is MISSING or isinstance(found, types.ModuleType):
+            raise _moved(name, f"{name.module} has no {'.'.join(parts)}")
+        home = dotted(found.fget if isinstance(found, property) else found)
+        if _NEVER.covers(home) or not (listed or self.trust.covers(home)):
+            raise UntrustedError(
+                f"The file names {name}, which {name.module} only imports: it is {home}. "
+                f"If you trust the file with that, add {home!r} to trust."
+            )
+        return found
+
+    def _look_up(self, name: Name, parts: list[str]) -> Any:
+        for count in range(len(parts), 0, -1):
+            given = self.trust.objects.get(".".join([name.module, *parts[:count]]))
+            if given is not None and (count == len(parts) or isinstance(given, type)):
+                return walk(given, parts[count:])
+        try:
+            return walk(importlib.import_module(name.module), parts)
+        except Exception as error:
+            raise _moved(name, f"importing {name.module} failed with {error!r}") from error
+
+    def _old(self, old: Any) -> str:
+        if not isinstance(old, str):
+            raise RestoreError(f"The keys of rename are the dotted names that the file holds, not {old!r}.")
+        return old
+
+    def _new(self, new: Any) -> str:
+        """Who hands over a class or a function trusts it."""
+        if isinstance(new, types.ModuleType):
+            return new.__name__
+        if isinstance(new, str):
+            return str(new)
+        if not callable(new):
+            raise RestoreError(f"rename maps to a dotted name, a class or a function, not to {new!r}.")
+        name = self.trust.add(new)
+        return name if isinstance(name, Name) else Name(*name.rsplit(".", 1))
+
+
+def _untrusted(names: list[str]) -> UntrustedError:
+    return UntrustedError(
+        f"The file uses names that are not trusted by default: {', '.join(names)}.\n"
+        f"Loading imports them and may call them. If you trust them, pass trust={list(map(str, names))!r}"
+    )
+
+
+def _moved(name: Name, reason: str) -> Unresolved:
+    known = ".".join([name.module, name.qualname.partition(".")[0]])
+    return Unresolved(
+        f"Cannot find {name}: {reason}. Install or define it; if it has moved, pass "
+        f"rename={{{known!r}: 'new.module.{known.rpartition('.')[2]}'}}."
+    )

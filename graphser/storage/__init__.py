@@ -1,0 +1,1 @@
+"""A graph and its raw bytes, to and from a file. Nothing here needs torch."""

@@ -1,0 +1,112 @@
+"""The places that a graph is written to and read from: paths and binary files."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from typing import IO, Any
+
+from graphser.errors import FormatError, SaveError
+from graphser.graph import Graph
+from graphser.storage import reader, writer
+from graphser.storage.atomic import replacing
+
+Location = str | os.PathLike[str] | IO[bytes]
+
+
+def store(graph: Graph, target: Location, *, durable: bool, storage_options: dict[str, Any] | None) -> None:
+    """Write a graph. A path is replaced in one step."""
+    try:
+        if isinstance(target, str | os.PathLike):
+            _store_at(graph, os.path.expanduser(target), durable)
+        elif hasattr(target, "write") and not isinstance(target, io.TextIOBase):
+            # Other files may claim to seek and yet only append, as gzip's and those opened with "a" do.
+            writer.write(graph, target, rewritable=type(target) is io.BytesIO)
+        else:
+            raise SaveError(
+                f"Cannot save to a {type(target).__name__}. Call save(model, target) with a path, "
+                'a URL or a file opened with "wb".'
+            )
+    except OSError as error:
+        raise SaveError(f"Cannot write {_label(target)}: {error.strerror or error}.") from error
+
+
+def _store_at(graph: Graph, path: str, durable: bool) -> None:
+    if os.path.isdir(path) or not os.path.basename(path):
+        raise SaveError(f"{path!r} is a folder. Give the name of a file, such as model.gser.")
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device cannot be replaced
+        with open(path, "wb") as stream:
+            writer.write(graph, stream, rewritable=False)
+        return
+    folder = os.path.dirname(os.path.realpath(path))
+    if not os.path.isdir(folder):
+        raise SaveError(f"Cannot write {path!r}: the folder {folder!r} does not exist. Create it first.")
+    with replacing(path, durable=durable) as file:
+        writer.write(graph, file, rewritable=True)
+
+
+@contextlib.contextmanager
+def opened(source: Location, storage_options: dict[str, Any] | None = None) -> Iterator[Graph]:
+    """Yield the graph of a source.
+
+    Inside the block its values come from the file that was opened, even if the path is replaced.
+    Afterwards the path is opened again when they are wanted.
+    """
+    if not isinstance(source, str | os.PathLike):
+        yield _from_stream(source)
+        return
+    path, label = os.path.abspath(os.path.expanduser(source)), _label(source)
+    with _open(path, label) as file:
+        if not file.seekable():
+            yield from_bytes(file.read(), label)
+            return
+
+        def opener() -> contextlib.AbstractContextManager[IO[bytes]]:
+            return _open(path, label) if file.closed else contextlib.nullcontext(file)
+
+        yield reader.read(file, label, opener, local=True)
+
+
+def from_bytes(data: bytes | bytearray | memoryview, label: str = "The data") -> Graph:
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise FormatError(f"loads takes the bytes that dumps returned, not a {type(data).__name__}.")
+    file = io.BytesIO(data)
+    return reader.read(file, label, lambda: contextlib.nullcontext(file), local=False)
+
+
+def _from_stream(file: Any) -> Graph:
+    if not hasattr(file, "read") or isinstance(file, io.TextIOBase):
+        raise FormatError(
+            f"Cannot load from a {type(file).__name__}. "
+            'Pass a path, a URL or a file opened with "rb"; for bytes, use loads.'
+        )
+    label = _label(file)
+    if not (hasattr(file, "seekable") and file.seekable()):
+        return from_bytes(file.read(), label)
+    if position := file.tell():
+        if not file.read(1):
+            raise FormatError(f"{label} is at its end. Rewind it with seek(0).")
+        file.seek(position)
+
+    def opener() -> contextlib.AbstractContextManager[IO[bytes]]:
+        if file.closed:
+            raise FormatError(
+                f"{label} was closed before its values were read. Keep it open, or pass a path."
+            )
+        return contextlib.nullcontext(file)
+
+    return reader.read(file, label, opener, local=False, alone=False)
+
+
+def _open(path: str, label: str) -> IO[bytes]:
+    if os.path.isdir(path):
+        raise FormatError(f"{label} is a folder. Give the path of a file that graphser.save wrote.")
+    try:
+        return open(path, "rb")
+    except OSError as error:
+        raise FormatError(f"Cannot read {label}: {error.strerror}. Check the path.") from error
+
+
+def _label(location: Any) -> str:
+    name = location if isinstance(location, str | os.PathLike) else getattr(location, "name", None)
+    return repr(os.fspath(name)) if isinstance(name, str | os.PathLike) else "the stream"

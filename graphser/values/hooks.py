@@ -1,0 +1,67 @@
+"""Tables of hooks and their handles. Ids are numbered from zero in the file, and drawn afresh at load."""
+
+from collections import OrderedDict
+from typing import Any
+
+from torch.utils.hooks import RemovableHandle
+
+from graphser.graph import Term
+from graphser.values.codecs import decodes, encodes
+from graphser.values.decoder import Decoder
+from graphser.values.encoder import Encoder
+
+Entry = tuple[Term, ...]
+Table = OrderedDict[int, Any]
+
+
+def is_hook_table(key: str, value: Any) -> bool:
+    """Modules and optimizers name their tables alike."""
+    return type(value) is OrderedDict and "_hooks" in key and all(type(hook_id) is int for hook_id in value)
+
+
+def encode_hooks(encoder: Encoder, table: Table | None, step: str | None) -> Term:
+    if not table:
+        return None
+    if id(table) in encoder.memo:
+        return encoder.memo[id(table)]
+    encoder.path.append(step)
+    try:
+        return encoder.entry(table, _encode_table)
+    finally:
+        encoder.path.pop()
+
+
+def _encode_table(encoder: Encoder, table: Table) -> Entry:
+    return "hooks", tuple([_number(encoder, hook_id) for hook_id in table]), *encoder.each(table.values())
+
+
+@decodes("hooks")
+def decode_hooks(decoder: Decoder, numbers: tuple[int, ...], *hooks: Term) -> Table:
+    table = decoder.remember(OrderedDict())
+    table.update(zip([fresh_id(decoder, number) for number in numbers], decoder.each(hooks), strict=True))
+    return table
+
+
+@encodes(RemovableHandle)
+def encode_handle(encoder: Encoder, handle: RemovableHandle) -> Entry:
+    tables = [ref() for ref in (handle.hooks_dict_ref, *handle.extra_dict_ref)]
+    terms = [encode_hooks(encoder, table, None) for table in tables if table and handle.id in table]
+    return "handle", _number(encoder, handle.id), *terms
+
+
+@decodes("handle")
+def decode_handle(decoder: Decoder, number: int, *tables: Term) -> RemovableHandle:
+    first, *others = decoder.each(tables) or [OrderedDict()]
+    handle = RemovableHandle(first, extra_dict=others)
+    handle.id = fresh_id(decoder, number)
+    return handle
+
+
+def _number(encoder: Encoder, hook_id: int) -> int:
+    return encoder.hook_numbers.setdefault(hook_id, len(encoder.hook_numbers))
+
+
+def fresh_id(decoder: Decoder, number: int) -> int:
+    if number not in decoder.hook_ids:
+        decoder.hook_ids[number] = RemovableHandle(OrderedDict()).id
+    return decoder.hook_ids[number]

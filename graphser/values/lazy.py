@@ -1,0 +1,42 @@
+"""A graph's parameters and buffers, read node by node without building or importing anything."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from graphser.graph import Graph, TensorRef, Term
+from graphser.graph.graph import owned, tensor_info
+from graphser.values.decoder import Decoder
+from graphser.values.loading import TensorStore
+from graphser.values.placement import Placement
+from graphser.values.tensors import decode_data
+
+
+class NodeValues(Mapping[str, dict[str, Tensor]]):
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def __getitem__(self, name: str) -> dict[str, Tensor]:
+        node = self._graph.nodes[name]
+        members = {**node.parameters, **node.buffers}
+        return {key: read_tensor(self._graph, t) for key, t in members.items() if tensor_info(self._graph, t)}
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._graph.nodes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._graph.nodes)
+
+    def __len__(self) -> int:
+        return len(self._graph.nodes)
+
+
+def read_tensor(graph: Graph, term: Term) -> Tensor:
+    """Read the values of a term that `tensor_info` describes, as a plain tensor."""
+    term, store = owned(graph, term), TensorStore(graph, Placement())
+    if type(term) is TensorRef:
+        return store.get(term).detach()
+    _, _, shape, _, _, values, *_ = graph.values[term]
+    nothing: Any = None  # the values of a tensor name no class and no node
+    return decode_data(Decoder(graph, nothing, store, nothing), shape, *values)

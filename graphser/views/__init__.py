@@ -1,0 +1,1 @@
+"""Ways to look at a graph. None of them imports what a file names."""
