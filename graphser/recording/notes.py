@@ -5,6 +5,9 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
 from graphser.libraries.rules import Call
 from graphser.recording.members import RECORDING, members
 
@@ -65,7 +68,7 @@ def note_members(modules: list[Any]) -> None:
 
 def own_bytes(state: dict[str, Any]) -> int:
     tensors = [*state.get("_parameters", {}).values(), *state.get("_buffers", {}).values()]
-    return sum(t.data.numel() * t.element_size() for t in tensors if t is not None)
+    return sum(t.numel() * t.itemsize for t in tensors if isinstance(t, Tensor) and not is_lazy(t))
 
 
 def _serial(module: Any) -> int | None:

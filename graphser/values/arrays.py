@@ -75,7 +75,7 @@ def decode_scalar(decoder: Decoder, description: Term, contents: bytes) -> np.ge
 @encodes(np.ndarray)
 def encode_array(encoder: Encoder, array: np.ndarray) -> Entry:
     dtype, writable = array.dtype, array.flags.writeable
-    if dtype == object:
+    if dtype.kind == "O":
         return "objects", array.shape, *encoder.each(array.flat)
     if dtype.hasobject:
         raise Unstorable(f"an array of {dtype} is not supported. Convert it with astype(object)")
