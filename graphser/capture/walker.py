@@ -151,6 +151,9 @@ class Walker(Encoder):
             return name
         return None
 
+    def reducer(self, cls: type) -> Callable[[Any], tuple[Any, ...]] | None:
+        return rules_for(cls).reduce
+
     def prepare(self, obj: Any, state: dict[str, Any]) -> dict[str, Any]:
         state = state.copy()
         for rule in rules_for(type(obj)).on_save:

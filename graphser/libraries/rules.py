@@ -29,6 +29,7 @@ class Rules:
     stored_class: type
     infer: Callable[[Any], Call | None] | None
     container: bool
+    reduce: Callable[[Any], tuple[Any, ...]] | None
     unwrap: tuple[Callable[[Any], Any], ...]
     on_save: tuple[Callable[[Any, dict[str, Any]], None], ...]
     on_fill: tuple[Callable[[Any], None], ...]
@@ -60,6 +61,11 @@ def infers(*classes: type, container: bool = False) -> Callable[[F], F]:
     if container:
         _containers.update(classes)
     return _decorator("infer", classes)
+
+
+def reduces(*classes: type) -> Callable[[F], F]:
+    """`rule(instance)` stands in for the `__reduce__` of exactly these classes."""
+    return _decorator("reduce", classes)
 
 
 def stored_as(*classes: type) -> Callable[[F], F]:
@@ -124,6 +130,7 @@ def rules_for(cls: type) -> Rules:
         stored_class=stored,
         infer=_registered["infer"].get(stored, [None])[-1],
         container=stored in _containers,
+        reduce=_registered["reduce"].get(cls, [None])[-1],
         unwrap=inherited("unwrap"),
         on_save=inherited("on_save"),
         on_fill=inherited("on_fill"),

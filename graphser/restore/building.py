@@ -26,6 +26,7 @@ class Restored(NamedTuple):
     root: Any
     tops: dict[str, Any]  # the nodes that are no other node's child, by name
     prefix: str  # the entry that `only=` picked, which patterns may leave out
+    saved: dict[str, Any]  # if there is an override: the file's parameters by name, of which some are gone
 
 
 def restore(
@@ -43,6 +44,7 @@ def restore(
             while more := attempt.fill():
                 thorough, attempt = attempt.thorough | more, None  # type: ignore[assignment]
                 attempt = _Attempt(plan, thorough)
+            saved = attempt.parameters() if plan.overrides else {}
             root = attempt.finish()
     except GraphserError:
         raise
@@ -54,7 +56,7 @@ def restore(
         ) from error
     for message in attempt.warnings:
         warnings.warn(message, stacklevel=4)
-    return Restored(root, attempt.tops(), prefix)
+    return Restored(root, attempt.tops(), prefix, saved)
 
 
 class _Attempt:
@@ -114,6 +116,14 @@ class _Attempt:
                 rule(obj)
         self.warnings += finishing.doubts(built, self.keeper.initialised)
         return root
+
+    def parameters(self) -> dict[str, Any]:
+        return {
+            f"{name}.{key}".lstrip("."): self.decoder.decode(term)
+            for name in self.plan.held
+            for key, term in self.nodes[name].parameters.items()
+            if term is not None
+        }
 
     def tops(self) -> dict[str, Any]:
         tops, under = {}, set()

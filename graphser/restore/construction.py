@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from xxhash import xxh3_64_intdigest
 
 from graphser.errors import FormatError, GraphserError, RestoreError, Unresolved
@@ -75,6 +76,8 @@ class Construction:
     def _construct_once(self, name: str) -> None:
         key: Hashable = known_calls.key(self.plan, name)
         made = known_calls.MADE.get(key)
+        if key and issubclass(self.plan.class_of(name), Optimizer) and not self.nodes[name].skipped:
+            made = frozenset()  # its constructor adds nothing to its state, and would need every parameter
         if made is None:
             self._construct(name)
             if key and name in self.made:

@@ -27,6 +27,11 @@ def checked(override: Any, graph: Graph, names: list[str], prefix: str) -> Overr
         name = given if given in names else f"{prefix}.{given}".strip(".")
         if name not in names:
             raise RestoreError(f"override: there is no node {given!r}. {suggest(str(given), names)}")
+        if "param_groups" in graph.nodes[name].attributes:
+            raise RestoreError(
+                f"override: {name!r} is an optimizer, whose settings change as it runs. "
+                "Load it as it is, and set them in its param_groups."
+            )
         if graph.nodes[name].origin == "assembled":
             raise RestoreError(
                 f"override: the node {name!r} ({graph.nodes[name].cls}) was saved without its constructor's "

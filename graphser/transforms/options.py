@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphser.libraries.rules import rules_for
-from graphser.transforms import batchnorm, freezing
+from graphser.transforms import batchnorm, freezing, optimizers
 from graphser.transforms.patterns import Index
 
 
@@ -20,8 +20,17 @@ class Changes:
         return self.dense or any(option is not None for option in (self.freeze, self.unlock, self.batchnorm))
 
 
-def transform(root: Any, tops: dict[str, Any], prefix: str, changes: Changes) -> Any:
+def transform(root: Any, tops: dict[str, Any], prefix: str, saved: dict[str, Any], changes: Changes) -> Any:
     """Change a loaded object and return it. `tops` are its outermost modules and optimizers, by name."""
+    if not (changes or saved) or not (found := optimizers.among(tops)):
+        return _change(root, tops, prefix, changes)
+    keeper = optimizers.Keeper(found, tops, Index(root, tops, prefix), saved, changes.unlock)
+    root = _change(root, tops, prefix, changes)
+    keeper.update(Index(root, tops, prefix))
+    return root
+
+
+def _change(root: Any, tops: dict[str, Any], prefix: str, changes: Changes) -> Any:
     if not changes:
         return root
     index = Index(root, tops, prefix)

@@ -93,6 +93,10 @@ class Encoder:
         """Return the term of a value that no codec handles: a node, or a library's constant."""
         raise NotImplementedError
 
+    def reducer(self, cls: type) -> Callable[[Any], tuple[Any, ...]] | None:
+        """Return what a library's rule puts in place of this class's `__reduce__`."""
+        return None
+
     def prepare(self, obj: Any, state: dict[str, Any]) -> dict[str, Any]:
         """Return an object's attributes as they are to be stored."""
         raise NotImplementedError

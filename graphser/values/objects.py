@@ -39,7 +39,8 @@ def encode_any(encoder: Encoder, value: Any) -> Term:
 
 
 def encode_object(encoder: Encoder, value: Any) -> Entry:
-    build, args, state, items, pairs = _reduce(value)
+    reduce = encoder.reducer(type(value)) or _reduce
+    build, args, state, items, pairs = (*reduce(value), None, None, None)[:5]
     if build is copyreg.__newobj_ex__ and not args[2]:  # type: ignore[attr-defined]
         build, args = copyreg.__newobj__, (args[0], *args[1])  # type: ignore[attr-defined]
     if build is copyreg.__newobj__:  # type: ignore[attr-defined]
@@ -71,10 +72,15 @@ def _reduce(value: Any) -> tuple[Any, ...]:
     try:
         parts = value.__reduce_ex__(4)
     except Exception as error:
-        raise Unstorable(f"a {cls.__module__}.{cls.__qualname__} has no state that can be stored") from error
+        why = (
+            "" if isinstance(error, TypeError) else f": {error}".rstrip(".")
+        )  # that one only speaks of pickle
+        raise Unstorable(
+            f"a {cls.__module__}.{cls.__qualname__} has no state that can be stored{why}"
+        ) from error
     if isinstance(parts, str) or any(parts[5:]):
         raise Unstorable(f"a {cls.__module__}.{cls.__qualname__} can only be rebuilt by pickle")
-    return (*parts, None, None, None)[:5]
+    return parts
 
 
 def refuse_dunders(keys: Iterable[str]) -> None:
