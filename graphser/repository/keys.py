@@ -1,0 +1,110 @@
+"""Automatic keys: a label for people, and a digest of the structure."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from graphser.errors import GraphserError
+from graphser.libraries.rules import rules_for
+from graphser.repository.settings import plain, settings_of
+
+_KERNEL = "gpytorch.kernels.kernel.Kernel"
+_OPERATORS = {"gpytorch.kernels.kernel.AdditiveKernel": "+", "gpytorch.kernels.kernel.ProductKernel": "*"}
+_LONGEST_LABEL = 100
+
+
+class _Structure(NamedTuple):
+    label: str
+    digest: str
+    kernels: tuple[str, ...] = ()  # the labels of the outermost kernels at or under this place
+    operator: str = ""
+
+
+def key_for(model: Any) -> str:
+    """Return the key of a module, or of a dict, list or tuple of modules and other values."""
+    if not isinstance(model, nn.Module | Mapping | list | tuple):
+        raise GraphserError(
+            f"A key is computed from a module, or a dict, list or tuple of them, not a {type(model).__name__}."
+        )
+    walk = _Walk()
+    label, digest, *_ = walk.structure(model)
+    if len(label) > _LONGEST_LABEL:
+        label = label[: _LONGEST_LABEL - 3] + "..."
+    return f"{label}@{_digest(digest, len(walk.parameters))[:8]}"  # the count tells tied from untied
+
+
+def is_kernel(cls: type) -> bool:
+    return any(_dotted(base) == _KERNEL for base in cls.__mro__)
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.parameters: set[int] = set()
+        self._above: set[int] = set()
+
+    def structure(self, value: Any) -> _Structure:
+        if id(value) in self._above:
+            return _Structure("", "cycle")
+        self._above.add(id(value))
+        try:
+            return self._module(value) if isinstance(value, nn.Module) else self._container(value)
+        finally:
+            self._above.remove(id(value))
+
+    def _container(self, value: Any) -> _Structure:
+        """Values beside the modules, such as an epoch or an optimizer's state, are training's: left out."""
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        kinds = (nn.Module, Mapping, list, tuple)
+        parts = {repr(plain(name)): self.structure(part) for name, part in items if isinstance(part, kinds)}
+        parts = {name: part for name, part in sorted(parts.items()) if part.label}
+        if not parts and len(self._above) > 1:
+            return _Structure("", "")
+        label = f"[{','.join(part.label for part in parts.values())}]"
+        return _Structure(label, _digest({name: part.digest for name, part in parts.items()}))
+
+    def _module(self, module: nn.Module) -> _Structure:
+        for unwrap in rules_for(type(module)).unwrap if len(self._above) == 1 else ():
+            module = unwrap(module)
+        cls = rules_for(type(module)).stored_class
+        own = {name: value for name, value in module._parameters.items() if value is not None}
+        self.parameters.update(map(id, own.values()))
+        shapes = {name: None if nn.parameter.is_lazy(value) else value.shape for name, value in own.items()}
+        operator = _OPERATORS.get(_dotted(cls), "")
+        children = {
+            name: self.structure(child)
+            for name, child in module._modules.items()
+            if child is not None and name != "distance_module" and not (operator and name == "kernels")
+        }
+        digests = [(name, child.digest) for name, child in children.items()]
+        if not isinstance(module, nn.Sequential):  # elsewhere the order of registration means nothing
+            digests.sort()
+        facts = [_dotted(cls), settings_of(module, cls), shapes, digests]
+        if operator:
+            terms = sorted(map(self.structure, _terms(module)))
+            label = operator.join(f"({term.label})" if term.operator else term.label for term in terms)
+            return _Structure(label, _digest(facts, [term.digest for term in terms]), (label,), operator)
+        kernels = tuple(label for name in sorted(children) for label in children[name].kernels)
+        label = (cls.__name__.removesuffix("Kernel") or "Kernel") if is_kernel(cls) else cls.__name__
+        label += f"({','.join(kernels)})" if kernels else ""
+        return _Structure(label, _digest(facts), (label,) if is_kernel(cls) else kernels)
+
+
+def _terms(kernel: Any) -> list[nn.Module]:
+    """Return the terms of a sum or the factors of a product, however they were bracketed."""
+    terms = []
+    for term in kernel.kernels:
+        bracket = type(term) is type(kernel) and term.active_dims is None and len(term._modules) == 1
+        terms += _terms(term) if bracket else [term]
+    return terms
+
+
+def _dotted(cls: type) -> str:
+    module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__  # as a spawned worker has it
+    return f"{module}.{cls.__qualname__}"
+
+
+def _digest(*facts: Any) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
