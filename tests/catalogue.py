@@ -10,6 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from graphser.recording.members import RECORDING, TABLES
+
 
 def data(*shape, seed=1):
     return torch.rand(*shape, generator=torch.Generator().manual_seed(seed))
@@ -32,7 +34,8 @@ class Case:
     make: Callable
     probe: Callable | None = None
     extra: Callable = dict
-    given: set = dataclasses.field(default_factory=set)
+    given: set = dataclasses.field(default_factory=set)  # the arguments that got other than their default
+    warned: set = dataclasses.field(default_factory=set)  # what building it warned of
 
     def build(self):
         own = parameters_of(self.cls.__init__)
@@ -47,9 +50,11 @@ class Case:
             return self.cls(*args, **kwargs)
 
         new.if_taken = lambda **kwargs: {key: value for key, value in kwargs.items() if key in own}
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # some classes are deprecated
-            return self.make(new)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model = self.make(new)
+        self.warned = {str(warning.message) for warning in caught}
+        return model
 
     def outputs(self, model):
         if self.probe is None:
@@ -64,6 +69,7 @@ def _tensors(value):
     return [value] if isinstance(value, torch.Tensor) else [t for item in value for t in _tensors(item)]
 
 
+NOT_SETTINGS = {"training", RECORDING}
 RANDOM_BUFFERS = {"randn_weights"}
 LAZY_PROPERTIES = {"covariance_matrix", "precision_matrix", "scale_tril"}
 
@@ -73,7 +79,7 @@ def settings(module, path=""):
     found = {path: type(module)}
     state = {**vars(module), **module._parameters, **module._buffers}
     for name, value in state.items():
-        if name not in {"_parameters", "_buffers", "_modules", *LAZY_PROPERTIES}:
+        if name not in {*TABLES, *LAZY_PROPERTIES, *NOT_SETTINGS}:
             found[f"{path}.{name}"] = value.shape if name in RANDOM_BUFFERS else _described(value)
     found[f"{path} order"] = [*module._parameters, *module._buffers, *module._modules]
     for name, child in module._modules.items():

@@ -1,21 +1,33 @@
 """The default table of trusted names is what was reviewed, and no upgrade widens it unseen."""
 
+import argparse
 import ast
+import collections
 import contextlib
+import datetime
+import decimal
+import fractions
 import functools
 import importlib
 import importlib.metadata
 import inspect
+import random
 import re
 import textwrap
 import types
+import uuid
 from pathlib import Path
 
 import catalogue_gpytorch
 import catalogue_torch
+import gpytorch
+import numpy as np
 import pytest
 import torch
+from helpers import roundtrip
 from packaging.version import Version
+from torch.distributions.constraints import Constraint
+from torch.optim import swa_utils
 
 from graphser.libraries import trusted
 
@@ -24,8 +36,6 @@ REVIEWED_WITH = {"torch": "2.13", "gpytorch": "1.15", "linear_operator": "0.6", 
 OTHER_SPELLINGS = {
     "numpy.bool_",  # before NumPy 2
     "gpytorch.distributions.delta.Delta",  # Pyro's class stands here where Pyro is installed
-    "gpytorch.module.Module.register_prior.<locals>.closure",
-    "gpytorch.module.Module.register_prior.<locals>.setting_closure",
 }
 
 REVIEWED_CALLS = {
@@ -37,6 +47,8 @@ REVIEWED_CALLS = {
         "types.SimpleNamespace",
     ),
     *("datetime.date", "datetime.datetime", "datetime.time", "datetime.timedelta", "datetime.timezone"),
+    "graphser.libraries.tokenizers.from_json",
+    "torch.nn.utils.rnn.PackedSequence",
     "numpy.random._pickle.__bit_generator_ctor",
     "numpy.random._pickle.__generator_ctor",
     "numpy.random._pickle.__randomstate_ctor",
@@ -119,7 +131,8 @@ def test_each_name_exists():
 def test_no_name_is_a_package_or_leads_to_something_defined_elsewhere():
     found = {name: value for name, value in RESOLVED.items() if value is not None}
     assert [name for name, value in found.items() if isinstance(value, types.ModuleType)] == []
-    assert {name for name, value in found.items() if name not in own_names(value)} <= OTHER_SPELLINGS
+    named = {name: value for name, value in found.items() if not isinstance(value, Constraint)}  # constants
+    assert {name for name, value in named.items() if name not in own_names(value)} <= OTHER_SPELLINGS
 
 
 def test_only_the_reviewed_names_may_be_called():
@@ -158,7 +171,7 @@ STAY_OUT = """
     _operator.attrgetter operator.attrgetter operator.methodcaller re.compile functools.reduce
     torch.serialization.load torch.from_file torch.compile torch._C.TensorBase.type torch._C.TensorBase.set_
     torch._C.TensorBase.apply_ numpy.load numpy.ndarray gpytorch.module.Module.initialize
-    gpytorch.kernels.keops.rbf_kernel.RBFKernel
+    gpytorch.kernels.keops.rbf_kernel.RBFKernel gpytorch.module.Module.register_prior.<locals>.closure_new
     linear_operator.operators.keops_linear_operator.KeOpsLinearOperator
 """
 
@@ -177,3 +190,52 @@ def test_every_class_that_users_expect_is_listed():
     classes |= {case.cls for case in catalogue_torch.CASES + catalogue_gpytorch.CASES}
     names = {f"{cls.__module__}.{cls.__qualname__}" for cls in classes}
     assert {name for name in names - trusted.NAMES if ".keops." not in name} == set()
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC), datetime.date(2020, 1, 2), datetime.time(1)),
+        *(decimal.Decimal("0.1"), fractions.Fraction(1, 3), uuid.UUID(int=5), collections.Counter("aab")),
+        *(types.SimpleNamespace(a=1), argparse.Namespace(a=1), collections.defaultdict(list, a=[1])),
+        *(collections.ChainMap({"a": 1}), collections.UserDict(a=1), np.float32, torch.Tensor.relu),
+        *(torch.nn.functional.max_pool2d, torch.nn.functional.logsigmoid, torch.special.expit),
+        *(torch.nn.init.xavier_uniform_, torch.distributions.constraints.simplex),
+    ],
+    ids=lambda value: getattr(value, "__name__", type(value).__name__),
+)
+def test_a_listed_value_comes_back_with_no_trust(value):
+    assert roundtrip([value]) == [value]
+
+
+@pytest.mark.parametrize(
+    "rng",
+    [random.Random(1), np.random.RandomState(1), np.random.default_rng(1)],
+    ids=lambda rng: type(rng).__name__,
+)
+def test_a_random_generator_goes_on_where_it_was(rng):
+    rng.random()
+    assert roundtrip([rng])[0].random() == rng.random()
+
+
+def test_distributions_come_back_with_no_trust():
+    d, x = torch.distributions, torch.tensor([0.2, 0.7])
+    lazy = gpytorch.kernels.RBFKernel()(x).evaluate_kernel().add_jitter()
+    saved = [
+        d.Independent(d.Beta(x, 2.0), 1),
+        d.TransformedDistribution(d.LogNormal(x, 1.0), [d.ExpTransform().inv, d.AffineTransform(0, 2)]),
+        gpytorch.distributions.MultivariateNormal(x, lazy),
+    ]
+    for got, want in zip(roundtrip(saved), saved, strict=True):
+        assert torch.equal(got.log_prob(x), want.log_prob(x))
+
+
+def test_an_averaged_model_goes_on_averaging():
+    averaged = swa_utils.AveragedModel(
+        torch.nn.Linear(2, 2), multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.9)
+    )
+    averaged.update_parameters(torch.nn.Linear(2, 2))
+    loaded, newer = roundtrip(averaged), torch.nn.Linear(2, 2)
+    for model in (averaged, loaded):
+        model.update_parameters(newer)
+    assert torch.equal(loaded.module.weight, averaged.module.weight)

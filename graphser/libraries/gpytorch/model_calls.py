@@ -13,7 +13,7 @@ from torch import nn
 
 from graphser.libraries.gpytorch.readers import children_of, reads, size
 from graphser.libraries.rules import Call, infers
-from graphser.libraries.torch.signatures import Reader, at, has, held, present
+from graphser.libraries.torch.signatures import at, has, held, present
 
 reads(
     present(
@@ -26,7 +26,7 @@ reads(
 )
 
 
-def _strategies(names: str, **readers: Reader) -> None:
+def _strategies(names: str, **readers: Any) -> None:
     reads(
         present(variational, names),
         variational_distribution=at("_variational_distribution"),

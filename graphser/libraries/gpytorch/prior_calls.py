@@ -17,7 +17,7 @@ def _validate_args(prior: priors.Prior) -> bool | None:
     return vars(prior).get("_validate_args")
 
 
-def _priors(names: str, package: Any = priors, **readers: Reader | None) -> None:
+def _priors(names: str, package: Any = priors, **readers: Any) -> None:
     shared: dict[str, Any] = {"validate_args": _validate_args, "transform": at("_transform")}
     reads(present(package, names), convention=number_at, **shared | readers)
 

@@ -1,8 +1,13 @@
-"""GPyTorch's caches, which are left out of a file and cleared after a transform."""
+"""GPyTorch's state that is not stored as it is: caches, priors registered by name, and search trees."""
 
 from typing import Any
 
 import gpytorch
+import numpy as np
+import torch
+from gpytorch.mlls import InducingPointKernelAddedLossTerm
+from gpytorch.mlls.kl_gaussian_added_loss_term import KLGaussianAddedLossTerm
+from gpytorch.utils.nearest_neighbors import NNUtil
 
 from graphser.libraries.rules import on_change, on_load, on_save
 from graphser.libraries.torch.state import require_tensor
@@ -16,6 +21,7 @@ _DROPPED = (
     "_cached_middle_term",
 )
 _CACHES = frozenset({*_EMPTIED, *_DROPPED})
+_RENEWED = InducingPointKernelAddedLossTerm, KLGaussianAddedLossTerm  # by each forward pass
 
 
 @on_save(gpytorch.Module)
@@ -25,8 +31,10 @@ def leave_out_caches(module: gpytorch.Module, state: dict[str, Any]) -> None:
             state[name] = None
         else:
             del state[name]
-    if state.get("_added_loss_terms"):  # each forward pass computes them anew
-        state["_added_loss_terms"] = dict.fromkeys(state["_added_loss_terms"])
+    if terms := state.get("_added_loss_terms"):
+        state["_added_loss_terms"] = {
+            key: None if type(term) in _RENEWED else term for key, term in terms.items()
+        }
 
 
 @on_change(gpytorch.Module)
@@ -34,11 +42,43 @@ def clear_caches(module: gpytorch.Module) -> None:
     leave_out_caches(module, vars(module))
 
 
+def _looked_up_by(function: Any) -> list[Any]:
+    """Given a string, `register_prior` makes a getter and a setter that look it up as an attribute."""
+    if getattr(function, "__qualname__", "").startswith("Module.register_prior.<locals>"):
+        return [cell.cell_contents for cell in function.__closure__ or ()]
+    return []
+
+
+@on_save(gpytorch.Module)
+def store_priors_by_name(module: gpytorch.Module, state: dict[str, Any]) -> None:
+    """Store the string in place of these two functions, which differ from release to release."""
+    for key, (prior, getter, setter) in state.get("_priors", {}).items():
+        if (names := _looked_up_by(getter)) and names == _looked_up_by(setter):
+            state["_priors"] = state["_priors"] | {key: (prior, names[0], None)}
+
+
 @on_load(gpytorch.Module)
-def check_priors_name_tensors(module: gpytorch.Module) -> None:
-    """`register_prior` makes functions that look a stored string up as an attribute."""
-    for _, *functions in vars(module).get("_priors", {}).values():
-        for function in functions:
-            if getattr(function, "__qualname__", "").startswith("Module.register_prior.<locals>"):
-                for cell in function.__closure__ or ():
-                    require_tensor(module, cell.cell_contents, "A prior")
+def register_priors_by_name(module: gpytorch.Module) -> None:
+    priors = vars(module).get("_priors", {})
+    for key, (prior, getter, setter) in priors.items():
+        by_name = isinstance(getter, str)
+        for name in [getter] if by_name else _looked_up_by(getter) + _looked_up_by(setter):
+            require_tensor(module, name, "A prior")
+        if by_name:  # on a spare module, because registering also replaces a child
+            spare = gpytorch.Module()
+            vars(spare).setdefault(getter, None)
+            spare.register_prior("by name", prior, getter)
+            priors[key] = spare._priors["by name"]
+
+
+@on_save(NNUtil)
+def keep_points_of_index(search: NNUtil, state: dict[str, Any]) -> None:
+    """In place of scikit-learn's search trees, store the points that they were built from."""
+    if trees := state.get("train_neighbors"):
+        state["train_neighbors"] = np.stack([tree._fit_X for tree in trees])
+
+
+@on_load(NNUtil)
+def index_points_again(search: NNUtil) -> None:
+    if isinstance(points := vars(search).get("train_neighbors"), np.ndarray):
+        search.set_nn_idx(torch.tensor(points, device="cpu").view(*search.batch_shape, *points.shape[1:]))

@@ -38,7 +38,8 @@ def has(name: str) -> Reader:
         try:
             return held(module, name) is not None
         except KeyError:
-            return name in (module._modules.get("parametrizations") or ())
+            lists = module._modules.get("parametrizations")
+            return lists is not None and name in lists._modules
 
     return read
 
