@@ -1,0 +1,119 @@
+"""Tell whether anything that a compiled method could have read from its instance has changed."""
+
+import sys
+import types
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphser.libraries.rules import rules_for
+
+_PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device}
+_TABLES = {dict, OrderedDict, set}
+_OPAQUE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
+_CACHES = {"prediction_strategy", "_memoize_cache"}  # GPyTorch's, which follow from the rest
+
+
+class Snapshot:
+    """All that can be reached from an instance. It does not keep the instance alive."""
+
+    def __init__(self, instance: object) -> None:
+        walk = _Walk(instance)
+        self.tokens, self.tensors = walk.tokens, walk.tensors
+        # A trace reads tensors afresh, but not what a cache has derived from them. Only their values tell
+        # of a change: GPyTorch's setters write through `.data`, which leaves `_version` as it was.
+        self.values = (
+            [tensor.detach().clone() for tensor in walk.tensors] if have_caches(walk.modules) else []
+        )
+
+    def holds(self, instance: object) -> bool:
+        return _Walk(instance).tokens == self.tokens and all(map(torch.equal, self.tensors, self.values))
+
+
+def tokens(value: object) -> tuple[Any, ...]:
+    """Describe an argument that is not a tensor, so that equal descriptions mean equal arguments."""
+    return type(value), *_Walk(value).tokens
+
+
+def have_caches(modules: Iterable[torch.nn.Module]) -> bool:
+    classes: set[type] = set(map(type, modules))
+    return any(rules_for(cls).on_change for cls in classes)
+
+
+def watched(instance: object) -> list[torch.Tensor]:
+    """Return the tensors whose values a snapshot of this instance vouches for."""
+    walk = _Walk(instance)
+    return walk.tensors if have_caches(walk.modules) else []
+
+
+def clear_caches(instance: object) -> None:
+    for module in _Walk(instance).modules:
+        for rule in rules_for(type(module)).on_change:
+            rule(module)
+
+
+def settings() -> tuple[Any, ...]:
+    """Return the global switches that change what a method computes."""
+    found: list[Any] = [torch.get_default_dtype(), *map(torch.is_autocast_enabled, ("cpu", "cuda"))]
+    if module := sys.modules.get("gpytorch.settings"):
+        for name in module.__all__:
+            found += (value for value in vars(getattr(module, name)).values() if type(value) in _PLAIN)
+    return tuple(found)
+
+
+class _Walk:
+    def __init__(self, instance: object) -> None:
+        self.tokens: list[Any] = []
+        self.tensors: list[torch.Tensor] = []
+        self.modules: list[torch.nn.Module] = []
+        self._seen: dict[int, int] = {}
+        self._visit(instance)
+
+    def _visit(self, value: Any) -> None:
+        add = self.tokens.append
+        if type(value) in _PLAIN:
+            add(value)
+        elif id(value) in self._seen:
+            add(("again", self._seen[id(value)]))
+        else:
+            self._seen[id(value)] = len(self.tokens)
+            add(type(value))
+            self._enter(value)
+
+    def _enter(self, value: Any) -> None:
+        add = self.tokens.append
+        if isinstance(value, dict):
+            for key, item in value.items():
+                if type(item) in _TABLES and not item:  # as most of a module's attributes are
+                    continue
+                if type(key) is str and type(item) in _PLAIN:
+                    if key not in _CACHES:
+                        add((key, item))
+                elif key not in _CACHES:
+                    self._visit(key)
+                    self._visit(item)
+        elif isinstance(value, torch.Tensor):
+            dense = value.layout is torch.strided and not torch.nn.parameter.is_lazy(value)
+            add((id(value), value.data_ptr(), value.shape, value.dtype) if dense else id(value))
+            if dense:
+                self.tensors.append(value)
+        elif isinstance(value, list | tuple | set | frozenset):
+            add(len(value))
+            for item in value:
+                self._visit(item)
+        elif isinstance(value, np.ndarray | np.generic):
+            add((value.shape, value.dtype, value.tobytes()))
+        elif isinstance(value, _OPAQUE):
+            add(weakref.ref(value))
+        elif hasattr(value, "__dict__"):
+            if isinstance(value, torch.nn.Module):
+                self.modules.append(value)
+            self._enter(vars(value))
+        elif slots := getattr(value, "__slots__", None):
+            self._enter({name: getattr(value, name, None) for name in slots if name != "__weakref__"})
+        else:
+            add(repr(value))
