@@ -29,6 +29,12 @@ class DynamicOptimizer(Optimizer):
     """
 
     state: dict[str, Any]  # type: ignore[assignment]
+    _given: Named | None  # in the latest call
+    _layout: list[Any] | None  # what the batches were arranged for
+    _seen: dict[str, torch.Tensor]
+    _names: dict[int, str]
+    _inner: dict[int, Optimizer]  # by index into `_groups`
+    _clipped: list[tuple[dict[str, float], list[torch.Tensor]]]
 
     def __init__(
         self, optimizer_class: Callable[..., Optimizer], args: Settings, clip: Settings | None = None
@@ -56,7 +62,7 @@ class DynamicOptimizer(Optimizer):
         self._given = pairs
         self.step()
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters of the latest call once more."""
         if self._given is None:
             raise GraphserError("This optimizer has no parameters yet. Call it: optimizer(named_parameters).")
@@ -140,12 +146,8 @@ class DynamicOptimizer(Optimizer):
 
     def _release(self) -> None:
         """Let go of the live parameters. Their state waits under their names."""
-        self._given: Named | None = None
-        self._layout: list[Any] | None = None
-        self._seen: dict[str, torch.Tensor] = {}
-        self._names: dict[int, str] = {}
-        self._inner: dict[int, Optimizer] = {}
-        self._clipped: list[tuple[dict[str, float], list[torch.Tensor]]] = []
+        self._given = self._layout = None
+        self._seen, self._names, self._inner, self._clipped = {}, {}, {}, []
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -154,7 +156,7 @@ class DynamicOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state by name, with that which still waits for its parameter."""
-        groups = [self.param_groups[0] | {"params": []}]
+        groups: list[dict[str, Any]] = [{**self.param_groups[0], "params": []}]
         return {"state": self.state, "param_groups": groups, "kinds": self._kinds, "groups": self._groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

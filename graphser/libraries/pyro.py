@@ -1,15 +1,16 @@
-"""Pyro: its optimizers, which keep one torch optimizer for each tensor of the parameter store."""
+"""Pyro: its optimizers, which keep a torch optimizer for each tensor, and the classes `PyroModule[...]`."""
 
 import functools
 import inspect
 from typing import Any
 
+from pyro.nn import PyroModule
 from pyro.optim import PyroOptim
 from pyro.optim.adagrad_rmsprop import AdagradRMSProp
 from pyro.optim.clipped_adam import ClippedAdam
 from pyro.optim.dct_adam import DCTAdam
 
-from graphser.libraries.rules import infers, on_load, on_save
+from graphser.libraries.rules import infers, on_load, on_save, stored_as
 from graphser.libraries.torch import optim
 
 infers(AdagradRMSProp, ClippedAdam, DCTAdam)(optim.optimizer_call)
@@ -35,3 +36,34 @@ def claim_optimizers(owner: PyroOptim) -> None:
     optim.unpin(owner)
     for each in owner.optim_objs.values():
         optim.MANAGED.add(getattr(each, "optimizer", each))
+
+
+class Mixin:
+    """Stored in a module whose class is `PyroModule[Base]`, which has no name. Files name this class."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+
+def _is_mixed(cls: type) -> bool:
+    return cls in type(PyroModule)._pyro_mixin_cache.values()
+
+
+@stored_as(PyroModule)
+def class_before_mixing(cls: type) -> type:
+    if not _is_mixed(cls):
+        return cls
+    infers(cls)(lambda module: None)  # reading a weight would draw it from its prior
+    return cls.__bases__[0]
+
+
+@on_save(PyroModule)
+def note_mixin(module: PyroModule, state: dict[str, Any]) -> None:
+    if _is_mixed(type(module)):
+        state["_graphser_mixin"] = Mixin(module)
+
+
+@on_load(Mixin)
+def mix_again(note: Mixin) -> None:
+    del vars(note.module)["_graphser_mixin"]
+    note.module.__class__ = PyroModule[type(note.module)]  # type: ignore[misc]

@@ -128,7 +128,7 @@ def rules_for(cls: type) -> Rules:
         stored = rule(stored)
     return Rules(
         stored_class=stored,
-        infer=_registered["infer"].get(stored, [None])[-1],
+        infer=(_registered["infer"].get(cls) or _registered["infer"].get(stored, [None]))[-1],
         container=stored in _containers,
         reduce=_registered["reduce"].get(cls, [None])[-1],
         unwrap=inherited("unwrap"),
