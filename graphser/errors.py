@@ -37,8 +37,6 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
 class Unstorable(Exception):
     """Internal: a value cannot come back exactly. The text says what it is; `save` adds where."""
 
-    path: list[object] | None = None
-
 
 class Unresolved(RestoreError):
     """Internal: a class or function that the file names is not in the installed code."""

@@ -1,5 +1,6 @@
 """Ways to compare models, and to run code in a new process."""
 
+import io
 import os
 import subprocess
 import sys
@@ -15,6 +16,10 @@ TESTS = Path(__file__).parent
 
 def roundtrip(obj, **options):
     return graphser.loads(graphser.dumps(obj), **options)
+
+
+def graph_of(obj):
+    return graphser.inspect(io.BytesIO(graphser.dumps(obj)))
 
 
 def bits(tensor):

@@ -39,13 +39,13 @@ def describe_state(walker: "Walker", name: str, obj: Any) -> NodeDescriptor:
     for key, value in parameters.items():
         node.parameters[key] = walker.own_parameter(name, key, value)
     for key, value in buffers.items():
-        node.buffers[key] = walker.member(value, key)
+        node.buffers[key] = walker.encode(value, key)
     for key, value in children.items():
-        node.children[key] = walker.member(value, key)
+        node.children[key] = walker.encode(value, key)
     if not ATOMS.issuperset(map(type, state.values())):
         for key, value in state.items():
             if type(value) not in ATOMS:
-                state[key] = walker.member(value, key, encode_hooks if _has_hooks(key, value) else None)
+                state[key] = encode_hooks(walker, value, key) if _has_hooks(key, value) else walker.encode(value, key)
     node.attributes = state
     node.shadowed = walker.shadowed(type(obj), (*state, *parameters, *buffers, *children))
     if "#" not in name:
@@ -78,20 +78,18 @@ def _has_hooks(key: str, value: Any) -> bool:
 def _skip(walker: "Walker", state: dict[str, Any], tables: list[dict[str, Any]]) -> tuple[str, ...]:
     """Take what `skip=` names out of the attributes and out of copies of the tables."""
     skipped = []
-    tables[:] = parameters, buffers, children = [dict(table) for table in tables]
-    for holder in (state, parameters, buffers, children):
+    tables[:] = [dict(table) for table in tables]
+    for holder in (state, *tables):
         for key, value in list(holder.items()):
-            trains = holder is children and value is not None and has_parameters(value)
-            if holder is parameters or trains:
-                walker.skipping.protect(walker.where([key]))
-            elif key not in ("training", NON_PERSISTENT) and walker.skipping.takes(walker.where([key])):
+            if key not in ("training", NON_PERSISTENT) and walker.skips(key, value):
                 del holder[key]
                 skipped.append(key)
     return tuple(skipped)
 
 
-def has_parameters(module: nn.Module) -> bool:
-    return any(next(each.parameters(recurse=False), None) is not None for each in descendants(module))
+def has_parameters(value: Any) -> bool:
+    modules = descendants(value) if isinstance(value, nn.Module) else ()
+    return isinstance(value, nn.Parameter) or any(list(each.parameters(recurse=False)) for each in modules)
 
 
 def _name_tensors(walker: "Walker", name: str, node: NodeDescriptor, hidden: Any) -> None:

@@ -1,13 +1,14 @@
 """Walks an object, names its nodes, and gathers them into a graph."""
 
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from graphser.capture import nodes
+from graphser.capture.problems import Problem, dotted, refusal
 from graphser.capture.skipping import Skipping
 from graphser.errors import SaveError, Unstorable
 from graphser.graph import Graph, Name, NodeDescriptor, NodePointer, ParamPointer, Term
@@ -36,17 +37,16 @@ class Walker(Encoder):
         self.objects: dict[str, Any] = {}  # every node that has a name
         self.nodes: dict[str, NodeDescriptor] = {}
         self.waiting: list[str] = []  # named, in order; those beyond `len(nodes)` are not yet described
-        self.problems: list[tuple[str, str]] = []
-        self.owner: str | None = None  # the node being described
+        self.problems: list[Problem] = []
         self._classes: dict[type, Name] = {}
         self._shadowed: dict[tuple[type, tuple[str, ...]], tuple[str, ...]] = {}
 
     def walk(self, obj: Any, metadata: Mapping[Any, Any] | None = None) -> Graph:
         plain = plain_metadata(metadata)
-        root = self._root(obj)
+        root = self.encode(obj)
         self._describe_waiting()
         if self.problems and not self.lenient:
-            raise _refusal(self.problems)
+            raise refusal(self.problems)
         self.problems.clear()
         self.skipping.check_all_used()
         if len(self.nodes) > MAX_NODES:
@@ -67,15 +67,6 @@ class Walker(Encoder):
             source=layout,
         )
 
-    def _root(self, obj: Any) -> Term:
-        """Each entry of a plain dict or list is tried by itself, so that all problems are told at once."""
-        term = self.member(obj, None)
-        if self.problems and type(obj) in (dict, list, tuple):
-            self.problems.clear()
-            for key, value in obj.items() if type(obj) is dict else enumerate(obj):
-                self.member(value, key)
-        return term
-
     def _describe_waiting(self) -> None:
         while len(self.nodes) < len(self.waiting):
             self.owner = name = self.waiting[len(self.nodes)]
@@ -83,13 +74,13 @@ class Walker(Encoder):
                 self.nodes[name] = nodes.describe_state(self, name, self.objects[name])
             except Unstorable as error:
                 self.nodes[name] = NodeDescriptor(Name("", ""))
-                self.problems.append((name, str(error)))
+                self.problems.append(Problem(name, [], str(error)))
         while self.weak:
-            ref, target, where = self.weak.pop()
+            ref, target, owner, path = self.weak.pop()
             try:
                 settle_weak(self, ref, target)
             except Unstorable as error:
-                self.problems.append((where, str(error)))
+                self.problems.append(Problem(owner, path, str(error)))
 
     def _describe_call(self, name: str) -> None:
         obj, held = self.objects[name], self.nodes[name].held
@@ -107,40 +98,37 @@ class Walker(Encoder):
             return True
         forget = truncator([*self.tables(), self.objects, self.nodes, self.waiting, self._classes])
         self.owner, self.only_held = name, only_held
-        try:
-            args = self.argument(tuple(call.args), "args")
-            kwargs = {key: self.argument(value, key) for key, value in call.kwargs.items()}
-            self._describe_waiting()
-            if not self.problems:
-                node.args, node.kwargs, node.origin = args, kwargs, origin
-                return True
-        except Unstorable:
-            pass
+        args = self.argument(tuple(call.args), "args")
+        kwargs = {key: self.argument(value, key) for key, value in call.kwargs.items()}
+        self._describe_waiting()
+        if not self.problems:
+            node.args, node.kwargs, node.origin = args, kwargs, origin
+            return True
         self.problems.clear()
         forget()
         return False
 
-    def member(self, value: Any, key: Any, encode: Callable[..., Term] | None = None) -> Term:
-        """Encode one member of a node. A refusal is noted, and the walk goes on."""
-        try:
-            return encode(self, value, key) if encode else self.encode(value, key)
-        except Unstorable as error:
-            self.problems.append((self.where(error.path or [key]), str(error)))
-            return None
+    def refuse(self, reason: Unstorable) -> None:
+        self.problems.append(Problem(self.owner, [*self.path], str(reason)))
+
+    def skips(self, key: str, value: Any) -> bool:
+        if not self.skipping:
+            return False
+        path = dotted(self.owner, [*self.path, key])
+        if nodes.has_parameters(value):
+            self.skipping.protect(path)
+            return False
+        return self.skipping.takes(path)
 
     def own_parameter(self, name: str, key: str, value: Any) -> Term:
         """The first node that registers a parameter owns it, and any other points to it."""
         if value is None:
             return None
         known = id(value) in self.memo
-        term = self.member(value, key)
+        term = self.encode(value, key)
         if term is not None and type(term) is not ParamPointer and not (known and self.only_held):
             self.memo[id(value)] = ParamPointer(name, key)
         return term
-
-    def where(self, path: Iterable[object]) -> str:
-        steps = [self.owner or None, *path]
-        return ".".join(str(step) for step in steps if step is not None)
 
     def special(self, value: Any) -> Term | None:
         if isinstance(value, nn.Module | Optimizer):
@@ -158,13 +146,11 @@ class Walker(Encoder):
         state = state.copy()
         for rule in rules_for(type(obj)).on_save:
             rule(obj, state)
-        if self.skipping:
-            return {k: v for k, v in state.items() if not self.skipping.takes(self.where([*self.path, k]))}
         return state
 
     def _name_tree(self, top: Any) -> Term:
         """Name a module and all under it, as `named_modules()` would."""
-        path = ".".join(str(step) for step in self.path if step is not None)
+        path = dotted(None, self.path)
         if self.owner is None and (unwrapped := _unwrapped(top)) is not top:
             return self.remember(top, self.memo.get(id(unwrapped)) or self._name_tree(unwrapped))
         pending = [(path if self.owner is None else f"{self.owner}#{path}", top)]
@@ -217,10 +203,3 @@ def _unwrapped(module: Any) -> Any:
         if (inner := rule(module)) is not module:
             return _unwrapped(inner)
     return module
-
-
-def _refusal(problems: list[tuple[str, str]]) -> SaveError:
-    lines = [f"  {path[:300] or 'the model'}: {reason}." for path, reason in problems]
-    paths = [path for path, _ in problems if path and len(path) <= 300]
-    remedy = [f"To leave attributes out instead, pass skip={paths!r}."] if paths else []
-    return SaveError("\n".join(["These cannot be stored exactly, so nothing was written:", *lines, *remedy]))

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from graphser.errors import GraphserError
-from graphser.storage import locations, reader
+from graphser.storage import locations, reader, remote
 from graphser.terminal import printable
 
 
@@ -25,5 +25,5 @@ def run(args: argparse.Namespace) -> int:
             print(printable(str(error)), file=sys.stderr)
             status = 1
         else:
-            print(f"{printable(file)}: ok")
+            print(f"{printable(remote.without_credentials(file))}: ok")
     return status

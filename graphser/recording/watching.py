@@ -12,6 +12,7 @@ from graphser.errors import GraphserError
 from graphser.libraries.rules import Call
 from graphser.recording.members import RECORDING, descendants
 from graphser.recording.notes import note_members, own_bytes
+from graphser.values.names import Deputy
 
 C = TypeVar("C", bound=type)
 Listener = Callable[[Any], None]
@@ -28,7 +29,7 @@ _watchers = 0
 _temporary: list["_Init"] = []
 
 
-class _Init:
+class _Init(Deputy):
     """A descriptor, so that only the outermost constructor is wrapped, and all else sees the original."""
 
     def __init__(self, owner: type, original: Any) -> None:

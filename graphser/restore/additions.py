@@ -10,6 +10,7 @@ from graphser.errors import RestoreError
 from graphser.recording.members import NON_PERSISTENT, TABLES, Place, descendants, members
 from graphser.restore.construction import Construction
 from graphser.restore.likeness import Likeness
+from graphser.restore.overriding import modules_in
 from graphser.values.decoder import Decoder
 from graphser.values.hooks import is_hook_table
 
@@ -99,7 +100,9 @@ class Keeper:
             tensors = [(path, value)] if isinstance(value, Tensor) and place.table in TABLES else []
         new = [(key, tensor) for key, tensor in tensors if id(tensor) not in self.loaded]
         if allowed:
-            self.initialised += [key for key, _ in new]
+            chosen = modules_in(self.built.plan.overrides)  # the caller's own modules come with their values
+            given = {id(tensor) for module in chosen for tensor in (*module.parameters(), *module.buffers())}
+            self.initialised += [key for key, tensor in new if id(tensor) not in given]
         elif missing := [key for key, tensor in new if isinstance(tensor, nn.Parameter)]:
             raise RestoreError(
                 f"{self.built.nodes[name].cls} now has parameters for which the file has no values: "

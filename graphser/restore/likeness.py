@@ -2,6 +2,7 @@
 
 import functools
 import types
+import weakref
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class Likeness:
             return a.shape == b.shape and a.tobytes() == b.tobytes()
         parts_a, parts_b = _parts(a), _parts(b)
         if parts_a is None or parts_b is None:
-            return type(a).__eq__ is object.__eq__ or repr(a) == repr(b) or bool(a == b)
+            return type(a).__eq__ is object.__eq__ or repr(a) == repr(b) or (a == b) is True
         if not isinstance(a, tuple):  # a tuple may be short-lived, and its id used again
             assumed.add((id(a), id(b)))
         return len(parts_a) == len(parts_b) and all(
@@ -62,6 +63,8 @@ def _parts(value: Any) -> list[Any] | None:
         return [value.__func__, value.__self__]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
+    if isinstance(value, weakref.ref):
+        return [value()]
     if isinstance(value, type):
         return [id(value)]
     return [vars(value)] if getattr(value, "__dict__", None) else None

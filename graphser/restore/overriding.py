@@ -84,7 +84,7 @@ class Comparison:
 
     def __init__(self, graph: Graph, first: Any, second: Any, new: Any, changes: dict[str, Any]) -> None:
         self.graph, self.changes, self.top = graph, changes, new
-        self.given = {id(m) for value in changes.values() for m in _modules_in(value)}
+        self.given = {id(m) for value in changes.values() for m in modules_in(value)}
         self.steady = Likeness((first, second))
         self.unchanged = Likeness((first, new), unique=self.given)
 
@@ -126,8 +126,8 @@ def _values(obj: Any) -> dict[str, Any]:
     return {name: place.get(vars(obj)) for name, place in places.items()}
 
 
-def _modules_in(value: Any) -> list[Any]:
+def modules_in(value: Any) -> list[Any]:
     if isinstance(value, nn.Module):
         return list(descendants(value))
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return [module for item in items for module in _modules_in(item)]
+    return [module for item in items for module in modules_in(item)]

@@ -1,14 +1,15 @@
-"""The places that a graph is written to and read from: paths and binary files."""
+"""The places that a graph is written to and read from: paths, URLs and binary files."""
 
 import contextlib
+import functools
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from graphser.errors import FormatError, SaveError
 from graphser.graph import Graph
-from graphser.storage import reader, writer
+from graphser.storage import reader, remote, writer
 from graphser.storage.atomic import replacing
 
 Location = str | os.PathLike[str] | IO[bytes]
@@ -16,8 +17,12 @@ Location = str | os.PathLike[str] | IO[bytes]
 
 def store(graph: Graph, target: Location, *, durable: bool, storage_options: dict[str, Any] | None) -> None:
     """Write a graph. A path is replaced in one step."""
+    target = remote.local_path(target)
     try:
-        if isinstance(target, str | os.PathLike):
+        if remote.is_url(target):
+            with remote.uploading(target, storage_options) as file:
+                writer.write(graph, file, rewritable=False)
+        elif isinstance(target, str | os.PathLike):
             _store_at(graph, os.path.expanduser(target), durable)
         elif hasattr(target, "write") and not isinstance(target, io.TextIOBase):
             # Other files may claim to seek and yet only append, as gzip's and those opened with "a" do.
@@ -55,16 +60,22 @@ def opened(source: Location, storage_options: dict[str, Any] | None = None) -> I
     if not isinstance(source, str | os.PathLike):
         yield _from_stream(source)
         return
-    path, label = os.path.abspath(os.path.expanduser(source)), _label(source)
-    with _open(path, label) as file:
+    source = remote.local_path(source)
+    label, local = _label(source), not remote.is_url(source)
+    open_again: Callable[[], Any] = (
+        functools.partial(_open, os.path.abspath(os.path.expanduser(source)), label)
+        if local
+        else functools.partial(remote.RemoteFile, source, storage_options)
+    )
+    with open_again() as file:
         if not file.seekable():
             yield from_bytes(file.read(), label)
             return
 
         def opener() -> contextlib.AbstractContextManager[IO[bytes]]:
-            return _open(path, label) if file.closed else contextlib.nullcontext(file)
+            return open_again() if file.closed else contextlib.nullcontext(file)
 
-        yield reader.read(file, label, opener, local=True)
+        yield reader.read(file, label, opener, local=local)
 
 
 def from_bytes(data: bytes | bytearray | memoryview, label: str = "The data") -> Graph:
@@ -109,4 +120,6 @@ def _open(path: str, label: str) -> IO[bytes]:
 
 def _label(location: Any) -> str:
     name = location if isinstance(location, str | os.PathLike) else getattr(location, "name", None)
-    return repr(os.fspath(name)) if isinstance(name, str | os.PathLike) else "the stream"
+    if not isinstance(name, str | os.PathLike):
+        return "the stream"
+    return repr(remote.without_credentials(os.fsdecode(name)))

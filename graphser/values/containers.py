@@ -33,7 +33,7 @@ def decode_tuple(decoder: Decoder, *items: Term) -> tuple[Any, ...]:
 
 @encodes(dict)
 def encode_dict(encoder: Encoder, value: dict[Any, Any]) -> Entry:
-    return ("dict", *encoder.pairs(value.items())) if value else ("dict",)
+    return ("dict", *encoder.entries(value)) if value else ("dict",)
 
 
 @decodes("dict")
@@ -44,8 +44,8 @@ def decode_dict(decoder: Decoder, *items: Term) -> dict[Any, Any]:
 @encodes(OrderedDict)
 def encode_ordered(encoder: Encoder, value: OrderedDict[Any, Any]) -> Entry:
     if vars(value):  # a state_dict has `_metadata`
-        return "attributed", *encoder.each([dict(vars(value))]), *encoder.pairs(value.items())
-    return "ordered", *encoder.pairs(value.items())
+        return "attributed", *encoder.each([dict(vars(value))]), *encoder.entries(value)
+    return "ordered", *encoder.entries(value)
 
 
 @decodes("ordered")
@@ -62,7 +62,7 @@ def decode_attributed(decoder: Decoder, attributes: Term, *items: Term) -> Order
 
 @encodes(defaultdict)
 def encode_defaultdict(encoder: Encoder, value: defaultdict[Any, Any]) -> Entry:
-    return "defaultdict", encoder.encode(value.default_factory), *encoder.pairs(value.items())
+    return "defaultdict", encoder.encode(value.default_factory), *encoder.entries(value)
 
 
 @decodes("defaultdict")
@@ -120,7 +120,7 @@ def encode_weak(encoder: Encoder, value: weakref.ref[Any]) -> Entry:
     if value.__callback__ is not None:  # type: ignore[attr-defined]
         raise Unstorable("it is a weak reference with a callback")
     if (target := value()) is not None:
-        encoder.weak.append((encoder.memo[id(value)], target, encoder.where(encoder.path)))
+        encoder.weak.append((encoder.memo[id(value)], target, encoder.owner, [*encoder.path]))
     return "weak", None
 
 

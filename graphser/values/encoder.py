@@ -1,7 +1,7 @@
 """Turns live values into terms, keeping identity, and knowing the path to the value in hand."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from graphser.errors import Unstorable
@@ -17,6 +17,10 @@ _STATE = frozenset({tuple})
 _ARGUMENTS = frozenset({tuple, list, dict, OrderedDict})
 
 
+class Key(str):
+    """A step of a path that `skip=` can name: an attribute, or the key of a dict."""
+
+
 class Encoder:
     """The tables of one save. A subclass adds nodes, and what the libraries' rules say."""
 
@@ -27,10 +31,11 @@ class Encoder:
         self.named: dict[Name, Any] = {}
         self.memo: dict[int, Term] = {}
         self.alive: list[Any] = []  # so that no id in the memo is used again
-        self.path: list[object] = []
+        self.owner: str | None = None  # the node being described
+        self.path: list[object] = []  # from there
         self.hook_numbers: dict[int, int] = {}
         self.building: set[int] = set()  # objects whose constructor's arguments are being encoded
-        self.weak: list[tuple[ValueRef, Any, str]] = []
+        self.weak: list[tuple[ValueRef, Any, str | None, list[object]]] = []
         self.only_held = False  # store a tensor that was not met before as a stand-in
 
     def encode(self, value: Any, step: object = None) -> Term:
@@ -55,6 +60,22 @@ class Encoder:
             step = key if type(key) in (str, int) else number
             terms += [self.encode(key, step), self.encode(value, step)]
         return terms
+
+    def entries(self, mapping: Mapping[Any, Any]) -> list[Term]:
+        """As `pairs`, for attributes and dicts, from which `skip=` may leave some out."""
+        terms = []
+        for number, (key, value) in enumerate(mapping.items()):
+            step = Key(key) if type(key) is str else key if type(key) is int else number
+            if not (type(key) is str and self.skips(key, value)):
+                terms += [self.encode(key, step), self.encode(value, step)]
+        return terms
+
+    def skips(self, key: str, value: Any) -> bool:
+        raise NotImplementedError
+
+    def refuse(self, reason: Unstorable) -> None:
+        """Note that the value in hand cannot be stored. The walk goes on, to find the others."""
+        raise NotImplementedError
 
     def name(self, thing: Any) -> Name:
         """Return the name of a class or function."""
@@ -101,10 +122,6 @@ class Encoder:
         """Return an object's attributes as they are to be stored."""
         raise NotImplementedError
 
-    def where(self, path: Iterable[object]) -> str:
-        """Spell out a path, from the saved object down."""
-        raise NotImplementedError
-
     def tables(self) -> list[Any]:
         """Return the lists and dicts that grow as values are encoded."""
         return [self.values, self.weak, self.named, self.memo, self.hook_numbers, *self.tensors.tables()]
@@ -141,8 +158,8 @@ class Encoder:
                 return self._dispatch(value)
             return self._deeper(value)
         except Unstorable as error:
-            error.path = error.path or [*path]
-            raise
+            self.refuse(error)
+            return None
         finally:
             path.pop()
 

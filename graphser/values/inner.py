@@ -64,11 +64,11 @@ def _candidates(enclosing: Any, name: Name) -> Iterator[Found]:
 
 def _functions(thing: Any) -> list[types.FunctionType]:
     """List the functions behind a function, a property or a class, with those among their defaults."""
-    holders = list(vars(thing).values()) if isinstance(thing, type) else [thing]
+    holders = [walk(thing, [key]) for key in vars(thing)] if isinstance(thing, type) else [thing]
     found = []
     for holder in holders:
         for part in (holder.fget, holder.fset) if isinstance(holder, property) else (holder,):
-            if callable(part) or isinstance(part, classmethod) or hasattr(type(part), "__wrapped__"):
+            if callable(part):
                 found += [part, inspect.unwrap(part)]  # type: ignore[arg-type]
     functions = [part for part in found if isinstance(part, types.FunctionType)]
     if isinstance(thing, type):

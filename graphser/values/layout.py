@@ -142,7 +142,8 @@ class Layout(Source):
             flags |= REORDERED
         named = member.ref if stored == shape and not flags & _LAZY_BITS else None
         block = self._add_block(named, values, stored, 0 if values.is_contiguous() else None)
-        self.specs[member.ref] = TensorSpec(block, flags, _view(tensor, stride, 0))
+        as_stored = named is not None and tensor.dtype in CODES and stride == geometry.row_major(shape)
+        self.specs[member.ref] = TensorSpec(block, flags, None if as_stored else _view(tensor, stride, 0))
 
     def _place_together(self, group: list[Member]) -> None:
         """Tensors that overlap become views of one block."""

@@ -11,6 +11,12 @@ from graphser.graph.terms import is_dunder
 MISSING: Any = object()
 
 
+class Deputy:
+    """Lies in a class's dict in place of a function. A name leads through it, to the original."""
+
+    original: Any
+
+
 def walk(start: Any, parts: Sequence[str]) -> Any:
     """Follow names through the dict of a module or class, and then only through those of classes."""
     found = start
@@ -22,6 +28,8 @@ def walk(start: Any, parts: Sequence[str]) -> Any:
         found = getattr(found, "__dict__", {}).get(part, MISSING)
         if isinstance(found, staticmethod | classmethod):
             found = found.__func__
+        elif isinstance(found, Deputy):
+            found = found.original
     return found
 
 

@@ -75,7 +75,7 @@ def _encode_unusual(encoder: Encoder, tensor: Tensor) -> Entry:
         *("tensor", dtype_name(data.dtype), tuple(data.shape), trains),
         None if cls is Tensor else encoder.name(cls),
         values,
-        tuple(encoder.pairs(attributes.items())),
+        tuple(encoder.entries(attributes)),
         *[encode_hooks(encoder, table, step) for table, step in zip(tables, _HOOK_TABLES)],
     )
 

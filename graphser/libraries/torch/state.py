@@ -12,7 +12,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from graphser.errors import FormatError, Unstorable
 from graphser.graph.terms import is_dunder
-from graphser.libraries.rules import constants, on_change, on_fill, on_load, on_save, stored_as, unwraps
+from graphser.libraries.rules import constants, on_change, on_fill, on_load, on_save, stored_as
 
 constants(
     constraints,
@@ -24,26 +24,11 @@ constants(
 )
 
 
-@on_save(nn.Module)
-def leave_out_compiled_code(module: nn.Module, state: dict[str, Any]) -> None:
-    state.pop("_compiled_call_impl", None)
-
-
 @on_save(torch.jit.ScriptModule)
 def refuse_torchscript(module: nn.Module, state: dict[str, Any]) -> None:
     raise Unstorable(
         "it is TorchScript, which is code. Save the module as it was before scripting or tracing"
     )
-
-
-@unwraps(nn.Module)
-def unwrap(module: nn.Module) -> nn.Module:
-    """A subclass of a wrapper may add behaviour, so only the wrappers themselves are taken off."""
-    if type(module) in (nn.DataParallel, nn.parallel.DistributedDataParallel):
-        return module.get_submodule("module")
-    if type(module).__module__ == "torch._dynamo.eval_frame":  # that module is slow to import
-        return module._modules.get("_orig_mod") or module
-    return module
 
 
 @stored_as(nn.Module)
