@@ -10,7 +10,7 @@ from graphser.collector import collector_paused
 from graphser.errors import SaveError
 from graphser.graph import Graph
 from graphser.graph.metadata import plain_metadata
-from graphser.storage import locations, writer
+from graphser.storage import locations, turns, writer
 from graphser.storage.locations import Location
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ def save(
     unless `durable` is false. `skip` names attributes to leave out. Raises `SaveError`, and writes
     nothing, if something cannot be stored exactly.
     """
+    turns.wait_for(target)
     with collector_paused():
         graph = _graph(obj, metadata, skip)
         locations.store(graph, target, durable=durable, storage_options=storage_options)

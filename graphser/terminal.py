@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,7 +20,8 @@ def printable(text: str) -> str:
 @contextlib.contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yield `advance(amount)`. A bar appears once the work has lasted, if standard error is a terminal."""
-    if sys.stderr is None or not sys.stderr.isatty():
+    in_background = threading.current_thread() is not threading.main_thread()
+    if in_background or sys.stderr is None or not sys.stderr.isatty():
         yield lambda amount: None
         return
     start, done = time.monotonic(), 0

@@ -16,4 +16,5 @@ def leave_out_wrapped_methods(metric: Metric, state: dict[str, Any]) -> None:
 
 @on_fill(Metric)
 def wrap_methods(metric: Metric) -> None:
-    Metric.__setstate__(metric, {})
+    if "update" not in vars(metric):
+        Metric.__setstate__(metric, {})

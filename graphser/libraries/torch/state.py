@@ -24,6 +24,12 @@ constants(
 )
 
 
+@on_save(nn.Module)
+def leave_out_what_portable_added(module: nn.Module, state: dict[str, Any]) -> None:
+    if "__reduce_ex__" in state and state["__reduce_ex__"].__module__.startswith("graphser."):
+        del state["__reduce_ex__"], state["__deepcopy__"]
+
+
 @on_save(torch.jit.ScriptModule)
 def refuse_torchscript(module: nn.Module, state: dict[str, Any]) -> None:
     raise Unstorable(

@@ -1,0 +1,73 @@
+"""`save_async`: a quick copy of the values now, and the writing later."""
+
+import itertools
+import logging
+import os
+import traceback
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from graphser import api
+from graphser.collector import collector_paused
+from graphser.graph import CHUNK, Graph, Source
+from graphser.storage import locations, remote, turns
+from graphser.storage.locations import Location
+
+
+def save_async(
+    obj: Any,
+    target: Location,
+    *,
+    metadata: Mapping[Any, Any] | None = None,
+    skip: api.Patterns = (),
+    durable: bool = True,
+    storage_options: dict[str, Any] | None = None,
+) -> Future[None]:
+    """As `save`, but return once a snapshot is taken, and write it while the caller goes on.
+
+    >>> saving = graphser.save_async(model, "model.gser")
+    >>> train(model)
+    >>> saving.result()
+
+    What cannot be stored raises here. A failure to write is raised by the Future, and logged.
+    """
+    with collector_paused():
+        graph = api._graph(obj, metadata, skip)
+        snapshots = [replace(graph, source=_Snapshot(graph))]
+    if isinstance(target, str | os.PathLike) and not remote.is_url(target):
+        target = os.path.join(os.getcwd(), os.path.expanduser(target))
+    options = dict(storage_options or {})
+    future: Future[None] = Future()
+
+    def write() -> None:
+        if not future.set_running_or_notify_cancel():
+            return
+        try:  # the snapshot is handed over, so that its memory is free when the Future is done
+            locations.store(snapshots.pop(), target, durable=durable, storage_options=options)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            logging.getLogger("graphser").error("save_async failed: %s", error)
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+
+    turns.in_turn(target, write)
+    return future
+
+
+class _Snapshot(Source):
+    """All blocks in one allocation, for which NumPy asks the system for huge pages."""
+
+    def __init__(self, graph: Graph) -> None:
+        ends = [0, *itertools.accumulate(block.nbytes for block in graph.blocks)]
+        memory = np.empty(ends[-1], np.uint8).data
+        self._blocks = [memory[start:end] for start, end in itertools.pairwise(ends)]
+        graph.source.read(dict(enumerate(self._blocks)))
+
+    def chunks(self, index: int) -> Iterator[memoryview]:
+        block = self._blocks[index]
+        return (block[at : at + CHUNK] for at in range(0, len(block), CHUNK))

@@ -1,0 +1,45 @@
+"""What `fully_shard` and tensor parallelism add to a module. It belongs to the run, so it is left out."""
+
+import inspect
+from collections import OrderedDict
+from typing import Any
+
+from torch import nn
+
+from graphser.libraries.rules import on_save, stored_as
+from graphser.values.hooks import is_hook_table
+
+# By name, since these packages are slow to import.
+_HOMES = tuple(f"torch.distributed.{name}." for name in ("fsdp._fully_shard", "tensor", "_composable"))
+_FLAGS = "_is_fsdp_managed_module", "_fsdp_use_orig_params", "_distribute_module_applied"
+
+
+@stored_as(nn.Module)
+def class_before_sharding(cls: type) -> type:
+    """`fully_shard` gives a `Net` the class `FSDPNet(FSDPModule, Net)`."""
+    mixin, original = cls.__bases__[0], cls.__bases__[-1]
+    swapped = mixin is not original and mixin.__module__.startswith(_HOMES)
+    return original if swapped and cls.__name__.endswith(original.__name__) else cls
+
+
+@on_save(nn.Module)
+def leave_out_sharding(module: nn.Module, state: dict[str, Any]) -> None:
+    if not (state.get("_forward_pre_hooks") or state.get("_forward_hooks") or state.keys() & _FLAGS):
+        return
+    tables = {key: table for key, table in state.items() if is_hook_table(key, table)}
+    theirs = {number for table in tables.values() for number, hook in table.items() if _is_theirs(hook)}
+    for key, table in tables.items():
+        if not theirs.isdisjoint(table):  # a hook's flags lie in other tables, under the same number
+            state[key] = OrderedDict(item for item in table.items() if item[0] not in theirs)
+    for key, value in list(state.items()):
+        if key in _FLAGS or key.startswith("__composable_api") or _is_wrapped_method(value):
+            del state[key]
+
+
+def _is_theirs(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(_HOMES)
+
+
+def _is_wrapped_method(value: Any) -> bool:
+    """`register_fsdp_forward_method` makes these."""
+    return inspect.ismethod(value) and getattr(value, "__globals__", {}).get("__name__", "").startswith(_HOMES)

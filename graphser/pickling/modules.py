@@ -1,0 +1,115 @@
+"""Makes each module of a model describe itself to pickle and `copy`. Pickles name `blank` and `same`.
+
+Children and tensors are left to the caller's pickler, so whatever they share with other objects stays shared.
+"""
+
+import copy
+import functools
+import weakref
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from graphser.errors import GraphserError
+from graphser.libraries.rules import rules_for
+from graphser.pickling.stand_ins import Substitution
+from graphser.recording.members import descendants
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def portable(model: M) -> M:
+    """Return the same model, made fit for pickle and `copy.deepcopy`. Its copies are portable too.
+
+    >>> trainer.fit(graphser.portable(model))  # with strategy="ddp_spawn"
+
+    Caches stay behind, and a lambda or inner function is found again in the receiver's installed code.
+    """
+    if not isinstance(model, nn.Module):
+        raise GraphserError(
+            f"portable takes a torch.nn.Module, not a {type(model).__name__}. Call it on each module."
+        )
+    for module in descendants(model):
+        _equip(module)
+    return model
+
+
+def _equip(module: nn.Module) -> None:
+    """pickle and `copy` look these methods up on the instance, so its class stays as it is."""
+    cls = rules_for(type(module)).stored_class
+    reduces_itself = cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__
+    lies_in_c = isinstance(module, torch.jit.ScriptModule) or cls.__module__.startswith("torch.ao.nn")
+    if not (reduces_itself or lies_in_c):
+        methods = _Methods(module)
+        vars(module).update(__reduce_ex__=methods.reduce, __deepcopy__=methods.deepcopy)
+
+
+class _Methods:
+    def __init__(self, module: nn.Module) -> None:
+        self._module: Any = weakref.ref(module)  # a cycle would keep a dropped model's memory in use
+
+    def reduce(self, protocol: int) -> tuple[Any, ...]:
+        module = self._module()
+        return blank, (rules_for(type(module)).stored_class,), _State(module)
+
+    def deepcopy(self, memo: dict[int, Any]) -> Any:
+        module = self._module()
+        twin = memo[id(module)] = blank(rules_for(type(module)).stored_class)
+        twin.__setstate__(copy.deepcopy(_state(module), memo))
+        return twin
+
+
+class _State:
+    """Is pickled as a module's state. Only `copy.copy` hands it on as it is."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return same, (_state(self.module),)
+
+
+def same(value: Any) -> Any:
+    return value
+
+
+def _state(module: nn.Module) -> tuple[Any, list[str]]:
+    """Return the state that the class gives pickle, as the rules edit it, and the keys that they added."""
+    for child in module._modules.values():
+        if child is not None:
+            _equip(child)  # it may have been added since
+    rules = rules_for(type(module))
+    state = rules.stored_class.__getstate__(module)  # type: ignore[call-arg]
+    added = []
+    if isinstance(state, dict):
+        own, state = state, dict(state)
+        for rule in rules.on_save:
+            rule(module, state)
+        added = [key for key in state if key not in own]
+    return Substitution().of(state), added
+
+
+def blank(cls: type) -> Any:
+    module: Any = object.__new__(cls)
+    vars(module)["__setstate__"] = functools.partial(_fill, module)
+    return module
+
+
+def _fill(module: Any, sent: _State | tuple[Any, list[str]]) -> None:
+    del vars(module)["__setstate__"]
+    if isinstance(sent, _State):
+        vars(module).update(vars(sent.module))
+        module.__class__ = type(sent.module)
+    else:
+        state, added = sent
+        if type(module).__setstate__ is nn.RNNBase.__setstate__:  # it expects the aliases that a rule rebuilds
+            vars(module).update(state)
+        else:
+            module.__setstate__(state)
+        for rule in rules_for(type(module)).on_fill:
+            rule(module)
+        for obj in [module, *[state[key] for key in added]]:
+            for rule in rules_for(type(obj)).on_load:
+                rule(obj)
+    _equip(module)
