@@ -1,9 +1,12 @@
 """The command line: one module of `graphser.commands` for each command."""
 
 import argparse
+import ast
+import contextlib
 import importlib
 import os
 import pkgutil
+import shlex
 import sys
 import warnings
 from collections.abc import Sequence
@@ -30,10 +33,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
         return 141
     except (GraphserError, OSError) as error:
-        _report("error", error)
+        _report("error", _as_flags(str(error)))
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _as_flags(message: str) -> str:
+    """Spell the `trust=[…]` that ends a message as the command line takes it."""
+    head, found, names = message.rpartition(" pass trust=[")
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        return f"{head} pass --trust {shlex.join(ast.literal_eval(f'[{names}'))}" if found else message
+    return message
 
 
 def _report(kind: str, message: object) -> None:

@@ -49,10 +49,6 @@ REVIEWED_CALLS = {
     *("datetime.date", "datetime.datetime", "datetime.time", "datetime.timedelta", "datetime.timezone"),
     "graphser.libraries.tokenizers.from_json",
     "torch.nn.utils.rnn.PackedSequence",
-    "numpy.random._pickle.__bit_generator_ctor",
-    "numpy.random._pickle.__generator_ctor",
-    "numpy.random._pickle.__randomstate_ctor",
-    "numpy.random.bit_generator.__pyx_unpickle_SeedSequence",
 }
 
 # One entry covers every lambda of its function, so these are all the bodies that there may be.

@@ -27,8 +27,8 @@ class NodeDescriptor:
     parameters: dict[str, Term] = field(default_factory=dict, repr=False)
     buffers: dict[str, Term] = field(default_factory=dict, repr=False)
     children: dict[str, Term] = field(default_factory=dict, repr=False)
-    # What a recorded constructor made and the user then deleted or replaced. None if nobody watched.
-    deleted: tuple[str, ...] | None = field(default=None, repr=False)
+    # What a recorded constructor made and the user then deleted or replaced.
+    deleted: tuple[str, ...] = field(default=(), repr=False)
     skipped: tuple[str, ...] = field(default=(), repr=False)
     # Attributes that lay in the instance's dict although its class had a property of that name.
     shadowed: tuple[str, ...] = field(default=(), repr=False)

@@ -24,7 +24,7 @@ def additions(built: Construction, name: str) -> list[str]:
     if maker.origin != "recorded" and built.plan.is_unchanged(maker.cls):
         return [member for member in made if _is_skipped(member, node.skipped)] if node.skipped else []
     obj = built.objects[name]
-    extra = made.difference(members(vars(obj)), node.deleted or () if maker.origin == "recorded" else ())
+    extra = made.difference(members(vars(obj)), node.deleted if maker.origin == "recorded" else ())
     return [member for member in extra if not isinstance(getattr(type(obj), member, None), property)]
 
 
@@ -76,7 +76,7 @@ class Keeper:
         modules = list(descendants(value)) if isinstance(value, nn.Module) else []
         tensors = [t for m in modules for t in (*m.parameters(False), *m.buffers(False))]
         for tensor in [value] if isinstance(value, Tensor) else tensors:
-            if id(tensor) not in self.loaded and tensor.is_leaf:
+            if id(tensor) not in self.loaded and id(tensor) not in self.built.shared and tensor.is_leaf:
                 follows = tensor.dtype == torch.get_default_dtype()
                 moved = tensor.data.to(device, dtype if dtype and follows else tensor.dtype)
                 if not torch._has_compatible_shallow_copy_type(tensor, moved):
@@ -88,7 +88,7 @@ class Keeper:
             value.requires_grad = old.requires_grad
         known = {id(obj) for obj in self.built.objects.values()} if modules else set()
         for module in modules:
-            if id(module) not in known:
+            if id(module) not in known and id(module) not in self.built.shared:
                 module.training = training
         return value
 
@@ -102,6 +102,8 @@ class Keeper:
         if allowed:
             chosen = modules_in(self.built.plan.overrides)  # the caller's own modules come with their values
             given = {id(tensor) for module in chosen for tensor in (*module.parameters(), *module.buffers())}
+            if place.table == "_buffers" and member in self.built.plan.overrides.get(name, ()):
+                given.add(id(value))
             self.initialised += [key for key, tensor in new if id(tensor) not in given]
         elif missing := [key for key, tensor in new if isinstance(tensor, nn.Parameter)]:
             raise RestoreError(

@@ -160,7 +160,7 @@ class _Attempt:
 
     def _reuse_constructed_tensors(self) -> None:
         """What is kept of a constructor may refer to the parameters it made, so those get the saved values."""
-        taken = set()
+        taken = set(self.built.shared)
         for name, state in self.built.states.items():
             node, effect = self.nodes[name], self.built.effects.get(name)
             for table, terms in (("_parameters", node.parameters), ("_buffers", node.buffers)):

@@ -1,6 +1,7 @@
 """One pass of constructors, from the top down. No value that ends up in the model passes through here."""
 
 import contextlib
+import gc
 from collections.abc import Hashable
 from typing import Any
 
@@ -13,7 +14,7 @@ from graphser.errors import FormatError, GraphserError, RestoreError, Unresolved
 from graphser.graph import NodePointer
 from graphser.graph.blocks import META
 from graphser.libraries.rules import Call, rules_for
-from graphser.recording.members import members
+from graphser.recording.members import descendants, members
 from graphser.recording.watching import watching
 from graphser.restore import known_calls
 from graphser.restore.overlay import install, saved_state
@@ -40,6 +41,7 @@ class Construction:
         self.states: dict[str, dict[str, Any]] = {}  # the members themselves, if made thoroughly
         self.effects: dict[str, Effect] = {}
         self.failures: dict[str, Exception] = {}
+        self.shared: set[int] = set()  # modules and tensors that a thorough constructor only passed on
         self.used_stand_ins = False
         self._other_stand_ins = other_stand_ins
         self._whole: set[str] = set()  # nodes that are fit to be passed to a constructor
@@ -61,11 +63,20 @@ class Construction:
                 self._construct_once(name)
             elif name not in self.objects:
                 self.instance(name)
-        for name in self._whole:  # free the constructors' tensors before the real ones are read
-            object.__setattr__(self.objects[name], "__dict__", {})
+        self._release()
+        return self
+
+    def _release(self) -> None:
+        """Free what the constructors made, before the real tensors are read."""
+        for name in self._whole:
+            if self.maker.get(name, name) == name or name in self.states:
+                object.__setattr__(self.objects[name], "__dict__", {})
+            else:  # it may be a global of the parent's library, which is not ours to fill
+                self.objects[name] = object.__new__(self.plan.class_of(name))
         self._drafts.memo.clear()
         del self._drafts, self._sandbox
-        return self
+        if any(not self.plan.is_stock(self.nodes[name].cls) for name in self._whole):
+            gc.collect(0)
 
     def instance(self, name: str) -> Any:
         if name not in self.objects:
@@ -94,7 +105,9 @@ class Construction:
             if name in self.plan.overrides:
                 self._construct_overridden(name, obj, cls)
             else:
+                twin = self._twin(name, cls) if self._in_full else None
                 self._call(name, obj, self._arguments(name))
+                self._note_shared(obj, twin)
                 self._adopt(name, obj)
         except (FormatError, _Fatal):
             raise
@@ -120,13 +133,24 @@ class Construction:
     def _construct_overridden(self, name: str, obj: Any, cls: type) -> None:
         changes = self.plan.overrides[name]
         call = overridden(cls, self._arguments(name), changes)
-        twins = object.__new__(cls), object.__new__(cls)
-        for number, twin in enumerate(twins):
-            self._call(f"{name}/{number}", twin, self._arguments(name))
+        twins = self._twin(name, cls, "first"), self._twin(name, cls, "second")
         recorded = self.nodes[name].origin == "recorded"
         with watching(lambda module: None) if recorded else contextlib.nullcontext():
             self._call(name, obj, call, trusted=True)
+        self._note_shared(obj, twins[0])
         self._adopt(name, obj, Comparison(self.plan.graph, *twins, obj, changes), twins)
+
+    def _twin(self, name: str, cls: type, seed: str | None = None) -> Any:
+        """Make the saved call once more, with initial weights only if there is a seed for them."""
+        twin, call = object.__new__(cls), self._arguments(name)
+        self._call(f"{name}/{seed}", twin, call, initialise=seed is not None)
+        return twin
+
+    def _note_shared(self, obj: Any, twin: Any) -> None:
+        """What two runs of a constructor both hold is an argument or a global, and was not made by it."""
+        if twin is not None:
+            held = [{id(m) for module in descendants(o) for m in _with_tensors(module)} for o in (obj, twin)]
+            self.shared |= held[0] & held[1]
 
     def _arguments(self, name: str) -> Call:
         node, decoder = self.nodes[name], self._drafts
@@ -134,9 +158,9 @@ class Construction:
             decoder = Decoder(decoder.graph, decoder.names, decoder.tensors, self.instance)
         return Call(decoder.decode(node.args), decoder.decode(node.kwargs))
 
-    def _call(self, seed: str, obj: Any, call: Call, *, trusted: bool = False) -> None:
+    def _call(self, seed: str, obj: Any, call: Call, *, trusted: bool = False, initialise: bool = True) -> None:
         sandbox = self._sandbox = self._sandbox or _sandbox(self.plan)
-        sandbox.initialise, sandbox.trusted = self._in_full, trusted
+        sandbox.initialise, sandbox.trusted = self._in_full and initialise, trusted
         sandbox.generator.manual_seed(xxh3_64_intdigest(ascii((torch.initial_seed(), seed)).encode()))
         with sandbox:
             obj.__init__(*call.args, **call.kwargs)
@@ -173,7 +197,7 @@ class Construction:
                 pointer = node.children.get(key)
                 if pointer is None or (comparison and type(counterparts[0]).__name__ != type(child).__name__):
                     continue
-                if key not in (node.deleted or ()) and self._fits(maker, pointer, child):
+                if key not in node.deleted and self._fits(maker, pointer, child):
                     target = pointer.target_id
                     self.objects[target], self.maker[target] = child, maker
                     self._whole.add(target)
@@ -188,6 +212,8 @@ class Construction:
         """Only a recorded parent knows that a child is the one it made, and not a likeness put in its place."""
         name, overrides = pointer.target_id, self.plan.overrides
         if child is None or name in self.objects or name in overrides or id(child) in self._claimed:
+            return False
+        if id(child) in self.shared:
             return False
         if self.nodes[maker].origin != "recorded" and maker not in overrides:
             node = self.nodes[name]
@@ -208,6 +234,11 @@ class Construction:
 
 class _Fatal(RestoreError):
     """A failure that must not give way to assembly, however deep in other constructors' arguments it is."""
+
+
+def _with_tensors(module: Any) -> list[Any]:
+    state = vars(module)
+    return [module, *state.get("_parameters", {}).values(), *state.get("_buffers", {}).values()]
 
 
 def _sandbox(plan: Plan) -> Sandbox:

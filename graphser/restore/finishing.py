@@ -45,7 +45,11 @@ def _set_property(name: str, obj: Any, key: str, value: Any) -> None:
 def keep_recordings(built: Construction, decoder: Decoder, broken: set[str]) -> None:
     """Let each module keep its recorded call, so that saving it again loses nothing."""
     plan, nodes = built.plan, built.nodes
-    noted = [name for name in plan.part.nodes if nodes[name].deleted is not None and name not in broken]
+    watched: set[str] = set()
+    for name in plan.part.nodes:
+        if name in watched or nodes[name].origin == "recorded" or nodes[name].deleted:
+            watched.update([name], [child.target_id for child in nodes[name].children.values() if child])
+    noted = [name for name in plan.part.nodes if name in watched and name not in broken]
     for name in noted:
         call = None
         if name in built.effects and name not in plan.overrides:  # its parent has called it otherwise
@@ -58,7 +62,7 @@ def keep_recordings(built: Construction, decoder: Decoder, broken: set[str]) -> 
         children = nodes[name].children.items()
         replaced = [key for key, child in children if child is not None and child.target_id in plan.overrides]
         vars(built.objects[name])[RECORDING].made.update(
-            dict.fromkeys([*(nodes[name].deleted or ()), *replaced], -1)
+            dict.fromkeys([*nodes[name].deleted, *replaced], -1)
         )
 
 
@@ -75,7 +79,7 @@ def doubts(built: Construction, initialised: list[str]) -> list[str]:
     plan, messages = built.plan, []
     for name, error in built.failures.items():
         cls = built.nodes[name].cls
-        harmless = built.used_stand_ins and plan.is_stock(cls) and plan.is_unchanged(cls)
+        harmless = plan.is_stock(cls) and plan.is_unchanged(cls)
         if built.nodes[name].held and not harmless:
             messages.append(
                 f"The constructor of {cls} failed for the node {name!r} with {error!r}, "

@@ -74,7 +74,7 @@ def pack(graph: Graph) -> bytes:
                 [*node.parameters],
                 [*node.buffers],
                 [*node.children],
-                node.deleted,
+                [*node.deleted],
                 [*node.skipped],
                 [*node.shadowed],
                 node.held,

@@ -9,6 +9,7 @@ from graphser.graph import Name
 from graphser.graph.terms import is_dunder
 
 MISSING: Any = object()
+TYPE_OF = "<type>"
 
 
 class Deputy:
@@ -21,6 +22,9 @@ def walk(start: Any, parts: Sequence[str]) -> Any:
     """Follow names through the dict of a module or class, and then only through those of classes."""
     found = start
     for position, part in enumerate(parts):
+        if part == TYPE_OF and position and found is not MISSING:
+            found = type(found)
+            continue
         if position and not isinstance(found, type):
             return MISSING
         if isinstance(found, type) and part.startswith("__") and not is_dunder(part):
@@ -50,6 +54,15 @@ def name_of(thing: Any) -> Name | None:
             name = _name(home, qualname)
             if walk(sys.modules[home], qualname.split(".")) is thing and is_obtainable(name):
                 return name
+    return _name_by_instance(thing, home) if isinstance(thing, type) else None
+
+
+def _name_by_instance(cls: type, home: str | None) -> Name | None:
+    """A decorator may turn a library's function into the instance of a class that it makes on the spot."""
+    if home in sys.modules and home != "__main__" and "<locals>" in cls.__qualname__:
+        for key, value in vars(sys.modules[home]).items():
+            if type(value) is cls and callable(value) and not is_dunder(key):
+                return _name(home, f"{key}.{TYPE_OF}")
     return None
 
 

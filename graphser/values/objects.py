@@ -2,7 +2,6 @@
 
 import copyreg
 import dataclasses
-import sys
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -15,7 +14,7 @@ from graphser.graph.terms import is_dunder
 from graphser.values.codecs import decodes, encodes
 from graphser.values.decoder import Decoder
 from graphser.values.encoder import Encoder
-from graphser.values.names import home_of
+from graphser.values.names import name_of
 
 Entry = tuple[Term, ...]
 _NEVER = {
@@ -30,11 +29,8 @@ _NEVER = {
 @encodes(object, subclasses=True, direct=True)
 def encode_any(encoder: Encoder, value: Any) -> Term:
     """Ufuncs, cached functions and the like have a name; all else is an object."""
-    if callable(value) and (home := home_of(value)) in sys.modules and home != type(value).__module__:
-        try:
-            return encoder.name(value)
-        except Unstorable:
-            pass
+    if callable(value) and name_of(value):
+        return encoder.name(value)
     return encoder.entry(value, encode_object)
 
 
@@ -72,9 +68,8 @@ def _reduce(value: Any) -> tuple[Any, ...]:
     try:
         parts = value.__reduce_ex__(4)
     except Exception as error:
-        why = (
-            "" if isinstance(error, TypeError) else f": {error}".rstrip(".")
-        )  # that one only speaks of pickle
+        # A TypeError only says that it cannot be pickled.
+        why = "" if isinstance(error, TypeError) else f": {error}".rstrip(".")
         raise Unstorable(
             f"a {cls.__module__}.{cls.__qualname__} has no state that can be stored{why}"
         ) from error

@@ -1,0 +1,208 @@
+"""graphser beside torch.save, pickle and safetensors: `files.py [SECTION …] [--plot FILE]`."""
+
+import argparse
+import gc
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import models
+import peak_memory
+import safetensors.torch
+import torch
+from timing import Timing, race
+
+import graphser
+
+MB = 1e6
+results: dict[str, dict[str, Timing]] = {}
+
+
+def report(title, timings):
+    """Print each rival's time, and how many times as long it takes as the first."""
+    results[title] = timings
+    print(f"\n{title}")
+    first = next(iter(timings.values())).median
+    for name, timing in timings.items():
+        print(f"  {name:<32}{timing!s:<36}{timing.median / first:6.2f}x", flush=True)
+
+
+def touched(model):
+    """A load counts until every page of the weights has been read."""
+    for tensor in model.parameters():
+        tensor.detach().view(-1)[::1024].sum()
+    return model
+
+
+def from_safetensors(path, backend):
+    with torch.device("meta"):
+        model = models.large()
+    model.load_state_dict(safetensors.torch.load_file(path, backend=backend), assign=True)
+    return model
+
+
+def raw_read(path):
+    buffer = torch.empty(path.stat().st_size, dtype=torch.uint8).numpy()
+    with open(path, "rb", buffering=0) as file:
+        file.readinto(buffer)
+    return buffer
+
+
+def raw_write(arrays, path):
+    with open(path, "wb", buffering=0) as file:
+        for array in arrays:
+            file.write(array)
+
+
+def synced(path):
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def write_large(folder):
+    model = models.large()
+    graphser.save(model, folder / "large.gser")
+    torch.save(model, folder / "large.pt")
+    safetensors.torch.save_file(model.state_dict(), folder / "large.safetensors")
+    os.sync()
+
+
+def load(folder):
+    gser, pt, plain = folder / "large.gser", folder / "large.pt", folder / "large.safetensors"
+    owned = {
+        "graphser": lambda: touched(graphser.load(gser)),
+        "torch.load": lambda: touched(torch.load(pt, weights_only=False)),
+        "safetensors": lambda: touched(from_safetensors(plain, "pread")),
+        "raw read": lambda: raw_read(plain),
+    }
+    report("Load 495 MB", race(owned, 11))
+    mapped = {
+        "graphser": lambda: touched(graphser.load(gser, mmap=True)),
+        "torch.load": lambda: touched(torch.load(pt, weights_only=False, mmap=True)),
+        "safetensors": lambda: touched(from_safetensors(plain, "mmap")),
+    }
+    report("Map 495 MB", race(mapped, 11))
+
+
+def save(folder):
+    model, path = models.large(), folder / "target"
+    arrays = [p.detach().numpy() for p in model.parameters()]
+
+    def clean_slate():
+        path.unlink(missing_ok=True)
+        os.sync()
+
+    unsynced = {
+        "graphser": lambda: graphser.save(model, path, durable=False),
+        "torch.save": lambda: torch.save(model, path),
+        "safetensors": lambda: safetensors.torch.save_file(model.state_dict(), path),
+        "raw write": lambda: raw_write(arrays, path),
+    }
+    report("Save 495 MB", race(unsynced, 11, clean_slate))
+    durable = {
+        "graphser": lambda: graphser.save(model, path),
+        "torch.save": lambda: (torch.save(model, path), synced(path)),
+        "raw write": lambda: (raw_write(arrays, path), synced(path)),
+    }
+    report("Save 495 MB and flush to disk", race(durable, 5, clean_slate))
+
+
+def wide(folder):
+    model, gser, pt = models.wide(), folder / "wide.gser", folder / "wide.pt"
+    saves = {"graphser": lambda: graphser.save(model, gser), "torch.save": lambda: torch.save(model, pt)}
+    report("Save 10,001 modules", race(saves, 7))
+    loads = {
+        "graphser": lambda: graphser.load(gser),
+        "torch.load": lambda: torch.load(pt, weights_only=False),
+    }
+    report("Load 10,001 modules", race(loads, 7))
+    ours, theirs = gser.stat().st_size, pt.stat().st_size
+    print(f"  file: {ours / MB:.2f} MB beside {theirs / MB:.2f} MB, {ours / theirs:.2f} of the size")
+
+
+def small(folder):
+    kernel = models.small()
+    ours, theirs = graphser.dumps(kernel), pickle.dumps(kernel)
+    dumps = {"graphser": lambda: graphser.dumps(kernel), "pickle": lambda: pickle.dumps(kernel)}
+    report("Dump a kernel", race(dumps, 501, lambda: None))
+    loads = {"graphser": lambda: graphser.loads(ours), "pickle": lambda: pickle.loads(theirs)}
+    report("Load a kernel", race(loads, 501, lambda: None))
+
+
+def scaling(folder):
+    sizes = {
+        "bytes": [torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(n))) for n in (6, 60)],
+        "nodes": [models.wide(500), models.wide(5000)],
+    }
+    paths = {"once": folder / "once", "ten times": folder / "tenfold"}
+
+    def clean_slate():
+        for path in paths.values():
+            path.unlink(missing_ok=True)
+        gc.collect()
+
+    for what, pair in sizes.items():
+        jobs = list(zip(paths, paths.values(), pair))
+        saves = {
+            name: lambda m=model, p=path: graphser.save(m, p, durable=False) for name, path, model in jobs
+        }
+        report(f"Save ten times the {what}", race(saves, 7, clean_slate))
+        for work in saves.values():
+            work()
+        report(
+            f"Load ten times the {what}", race({n: lambda p=p: graphser.load(p) for n, p in paths.items()}, 7)
+        )
+
+
+def python(*args):
+    return subprocess.run(
+        [sys.executable, *map(str, args)], check=True, capture_output=True, text=True
+    ).stdout
+
+
+def inspect(folder):
+    rivals = {
+        "graphser inspect": lambda: python("-m", "graphser", "inspect", folder / "large.gser"),
+        "import torch": lambda: python("-c", "import torch"),
+    }
+    report("Look at the large file, in a new process", race(rivals, 5))
+
+
+def memory(folder):
+    with graphser.GraphManager():
+        graphser.save(models.Large(), folder / "recorded.gser")
+    print("\nPeak memory beyond what the process held, for the large model")
+    for task in peak_memory.TASKS:
+        rise, loaded = map(int, python(peak_memory.__file__, task, folder).split())
+        print(
+            f"  {task:<32}{rise / MB:7.0f} MB" + (f" for {loaded / MB:.0f} MB of tensors" if loaded else "")
+        )
+
+
+SECTIONS = {section.__name__: section for section in (load, save, wide, small, scaling, inspect, memory)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"some of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument("--plot", help="draw the results into this file")
+    args = parser.parse_args()
+    chosen = args.sections or list(SECTIONS)
+    print(f"torch {torch.__version__}, safetensors {safetensors.__version__}, {os.cpu_count()} cores")
+    print("Medians with their quartiles, and each time as a multiple of the first")
+    with tempfile.TemporaryDirectory() as name:
+        if {"load", "inspect", "memory"} & {*chosen}:
+            write_large(Path(name))
+        for section in chosen:
+            SECTIONS[section](Path(name))
+    if args.plot:
+        from chart import draw
+
+        draw({title: timings for title, timings in results.items() if "graphser" in timings}, args.plot)
+
+
+if __name__ == "__main__":
+    main()

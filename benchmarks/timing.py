@@ -1,0 +1,33 @@
+"""Times rivals in turn, so that a slow spell of the machine falls on all of them."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Timing(NamedTuple):
+    """Seconds: the median, and the quartiles around it."""
+
+    low: float
+    median: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.median * 1e3:9.2f} ms ({self.low * 1e3:.2f} to {self.high * 1e3:.2f})"
+
+
+def race(
+    rivals: dict[str, Callable[[], object]], rounds: int, before: Callable[[], object] = gc.collect
+) -> dict[str, Timing]:
+    """Run each rival once unmeasured, then `rounds` times. Freeing its result is not measured."""
+    seconds: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds + 1):
+        for name, work in rivals.items():
+            before()
+            start = time.perf_counter()
+            result = work()
+            seconds[name].append(time.perf_counter() - start)
+            del result
+    return {name: Timing(*statistics.quantiles(times[1:], n=4)) for name, times in seconds.items()}

@@ -1,0 +1,280 @@
+"""Files outlive the code that saved them."""
+
+import importlib
+import linecache
+import sys
+import textwrap
+import threading
+import warnings
+
+import gpytorch
+import pytest
+import torch
+import zoo
+from helpers import assert_same, python, roundtrip
+from torch import nn
+
+import graphser
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+X = zoo.data(2, 3)
+NET = """
+import graphser, torch
+from torch import nn
+
+@graphser.register
+class Net(nn.Module):
+    def __init__(self, width{arguments}):
+        super().__init__()
+        self.fc = nn.Linear(3, width)
+        {body}
+
+    def forward(self, x):
+        return {result}
+    {members}
+"""
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Write a version of a user's module, and import it afresh."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    names = set()
+
+    def write(body="pass", arguments="", result="self.fc(x)", members="", name="user_code", record=True):
+        source = NET.format(
+            arguments=arguments,
+            body=textwrap.indent(body, " " * 8).strip(),
+            result=result,
+            members=textwrap.indent(members, " " * 4).strip(),
+        )
+        (tmp_path / f"{name}.py").write_text(source if record else source.replace("@graphser.register", ""))
+        names.add(name)
+        sys.modules.pop(name, None)
+        importlib.invalidate_caches()
+        linecache.clearcache()
+        return importlib.import_module(name)
+
+    yield write
+    for name in names:
+        sys.modules.pop(name, None)
+
+
+def load(data, **options):
+    return graphser.loads(data, trust=["user_code"], **options)
+
+
+def test_a_new_argument_attribute_buffer_and_child(install):
+    old = install().Net(2000).double().eval()
+    data = graphser.dumps(old)
+    install(
+        "self.gain, self.drop, self.watched = gain, nn.Dropout(), [self.fc.weight]\n"
+        "self.register_buffer('noise', torch.randn(10_000), persistent=False)",
+        ", gain=2",
+        "self.drop(self.fc(x)) * self.gain",
+    )
+    state = torch.get_rng_state()
+    new = load(data)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(new(X.double()), 2 * old(X.double()))
+    assert new.watched[0] is new.fc.weight
+    assert new.noise.dtype == torch.float64 and 0.9 < new.noise.std() < 1.1
+    assert list(new.state_dict()) == list(old.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("body", "name"),
+    [("self.scale = nn.Parameter(torch.ones(1))", "scale"), ("self.head = nn.Linear(2, 2)", "head.weight")],
+)
+def test_a_new_parameter_is_an_error(install, body, name):
+    data = graphser.dumps(install().Net(2))
+    install(body)
+    with pytest.raises(graphser.RestoreError, match=f"no values: {name}"):
+        load(data)
+
+
+def test_what_the_user_deleted_or_replaced_stays_so(install):
+    body = (
+        "self.aux, self.note, self.body = nn.Linear(2, 2), 1, nn.Sequential(nn.ReLU(), nn.Linear(2, 2))\n"
+        "self.tail = nn.Sequential(nn.ReLU(), nn.Linear(2, 2))\n"
+        "self.handle = self.fc.register_forward_hook(lambda m, a, out: out + 1)"
+    )
+    old = install(body).Net(2)
+    del old.aux, old.note, old.tail[1]
+    old.handle.remove()
+    old.body = nn.Sequential(nn.Tanh())
+    data = graphser.dumps(old)
+    install(body + "\nself.extra = 5")
+    for new in (load(data), load(graphser.dumps(load(data)))):
+        assert vars(new).pop("extra") == 5
+        assert_same(new, old)
+
+
+def test_a_new_hook_stays_and_an_old_one_runs_once(install):
+    body = "self.fc.register_forward_hook(lambda m, a, out: out + 1)"
+    old = install(body).Net(2)
+    data = graphser.dumps(old)
+    install(body + "\nself.register_forward_hook(lambda m, a, k, out: out * 2, with_kwargs=True)")
+    assert torch.equal(load(data)(X), 2 * old(X))
+
+
+@pytest.mark.parametrize("record", [True, False])
+def test_swapped_and_reformatted_lambdas_keep_their_places(install, record):
+    data = graphser.dumps(
+        install("self.f, self.g = lambda x: x + width, lambda x: x * width", record=record).Net(3)
+    )
+    install("self.g = lambda x: (x  *  width)  # moved\nself.f = lambda x: x+width", record=record)
+    new = load(data)
+    assert (new.f(2), new.g(2)) == (5, 6)
+
+
+def test_a_changed_lambda_gives_way_to_the_constructors_or_fails(install):
+    body = "self.fs = {{'a': [lambda: self.fc.weight * {0}]}}\nself.register_forward_hook(lambda m, a, out: out * {0})"
+    old = install(body.format(2)).Net(2)
+    old.fs["mine"] = 1
+    recorded = graphser.dumps(old)
+    assembled = graphser.dumps(install(body.format(2), record=False).Net(2))
+    install(body.format(3))
+    with pytest.warns(UserWarning, match="has what the constructor now puts there"):
+        new = load(recorded)
+    assert torch.equal(new.fs["a"][0](), 3 * old.fc.weight) and new.fs["mine"] == 1
+    assert torch.equal(new(X), 3 * old.fc(X))
+    with pytest.raises(graphser.RestoreError, match="has changed since it was saved"):
+        load(assembled)
+
+
+def test_source_edited_while_the_program_runs(install, tmp_path):
+    model = install("self.f = lambda x: x - 77\nself.g = lambda x: x - 78").Net(2)
+    path = tmp_path / "user_code.py"
+    path.write_text("\n\n" + path.read_text().replace("x - 78", "x + 78"))
+    with pytest.raises(graphser.SaveError, match="g: the source .* has changed since"):
+        graphser.dumps(model)
+    del model.g
+    assert load(graphser.dumps(model)).f(77) == 0
+
+
+def test_an_attribute_that_became_a_property(install):
+    data = graphser.dumps(install("self.rate = 2").Net(2))
+    getter = "@property\ndef rate(self): return self._rate\n"
+    install("self._rate = 1", members=getter + "@rate.setter\ndef rate(self, value): self._rate = value")
+    assert load(data).rate == 2
+    install("self._rate = 2", members=getter)
+    assert "rate" not in vars(load(data))
+    install("self._rate = 1", members=getter)
+    with pytest.raises(graphser.RestoreError, match="rate was saved as 2.*read-only"):
+        load(data)
+
+
+def test_a_moved_class_and_module(install, tmp_path):
+    body = "self.f = lambda x: x + 1"
+    old = install(body).Net(2)
+    data = graphser.dumps(old)
+    (tmp_path / "user_code.py").unlink()
+    del sys.modules["user_code"]
+    moved = install(body, name="moved_code")
+    with pytest.raises(graphser.RestoreError, match=r"user_code\.Net.*rename="):
+        load(data)
+    for rename in (
+        {"user_code": "moved_code"},
+        {"user_code.Net": "moved_code.Net"},
+        {"user_code.Net": moved.Net},
+    ):
+        new = graphser.loads(data, trust=["moved_code"], rename=rename)
+        assert type(new) is moved.Net and new.f(1) == 2 and torch.equal(new(X), old(X))
+    with pytest.raises(graphser.UntrustedError, match="moved_code.Net"):
+        load(data, rename={"user_code": "moved_code"})
+    with pytest.raises(graphser.RestoreError, match="Did you mean 'user_code.Net'"):
+        load(data, rename={"user_code.Nett": "moved_code.Net"})
+
+
+def test_a_class_saved_from_a_script(install, tmp_path):
+    module = install("self.f = lambda x: x + 1")
+    script = tmp_path / "train.py"
+    script.write_text((tmp_path / "user_code.py").read_text() + "\ngraphser.save(Net(2), 'net.gser')")
+    python(script, cwd=tmp_path)
+    with pytest.raises(graphser.RestoreError, match=r"__main__\.Net.*rename="):
+        graphser.load(tmp_path / "net.gser", trust=["__main__"])
+    new = graphser.load(tmp_path / "net.gser", trust=[module.Net], rename={"__main__": "user_code"})
+    assert type(new) is module.Net and new.f(1) == 2
+
+
+def test_a_constructor_whose_file_is_gone(install, tmp_path):
+    words = tmp_path / "words.txt"
+    words.write_text("a b")
+    old = install("self.words = path.read_text().split()", ", path").Net(2, words)
+    data = graphser.dumps(old)
+    words.unlink()
+    with pytest.warns(UserWarning, match="FileNotFoundError.*assembled"):
+        new = load(data)
+    assert_same(new, old)
+    assert graphser.dumps(new) == data
+
+
+def test_a_skipped_attribute_comes_from_the_constructor(install):
+    old = install("import threading; self.lock = threading.Lock()").Net(2)
+    assert type(load(graphser.dumps(old, skip="lock")).lock) is type(threading.Lock())
+
+
+def test_replaced_training_data_is_not_in_the_file():
+    secret = zoo.data(12, 2, seed=99)
+    with graphser.GraphManager():
+        model = zoo.Exact(secret, zoo.Y, gpytorch.likelihoods.GaussianLikelihood())
+    assert secret.numpy().tobytes() in graphser.dumps(model)
+    model.set_train_data(zoo.X, zoo.Y)
+    assert secret.numpy().tobytes() not in graphser.dumps(model)
+    assert torch.equal(roundtrip(model, trust="zoo").train_inputs[0], zoo.X)
+
+
+def test_nothing_computed_from_a_stand_in_survives(install):
+    old = install("self.mean = data.mean()", ", data").Net(2, X)
+    data = graphser.dumps(old)
+    install("self.mean, self.count = data.mean(), len(data)", ", data")
+    new = load(data)
+    assert (new.mean, new.count) == (X.mean(), 2)
+    install("self.mean, self.std = data.mean(), data.std().item()", ", data")
+    with pytest.raises(graphser.RestoreError, match="std has to come from its constructor"):
+        load(data)
+    assert load(data, override={"": {"data": X}}).std == X.std().item()
+
+
+def test_an_upgraded_library(monkeypatch):
+    data = graphser.dumps(nn.Sequential(nn.Linear(3, 2)))
+    gp = graphser.dumps(zoo.Exact(zoo.X, zoo.Y, gpytorch.likelihoods.GaussianLikelihood()))
+    init = nn.Linear.__init__
+
+    def newer(self, *args, **kwargs):
+        init(self, *args, **kwargs)
+        self.novelty = 7
+
+    monkeypatch.setattr(nn.Linear, "__init__", newer)
+    assert not hasattr(graphser.loads(data)[0], "novelty")  # the same release made it, so the user deleted it
+    monkeypatch.setattr(torch, "__version__", "99.0")
+    assert graphser.loads(data)[0].novelty == 7
+    monkeypatch.setattr(gpytorch, "__version__", "99.0")
+    with pytest.warns(UserWarning, match="gpytorch .* 99.0. Exact came back without a constructor"):
+        graphser.loads(gp, trust="zoo")
+
+
+@pytest.mark.parametrize("name", [name for name in zoo.CASES if name not in zoo.MAY_REFUSE][:-3])
+def test_a_mere_change_of_version_changes_nothing(name, monkeypatch):
+    model, _ = zoo.CASES[name]()
+    data = graphser.dumps(model)
+    monkeypatch.setattr(torch, "__version__", "99.0")
+    monkeypatch.setattr(gpytorch, "__version__", "99.0")
+    with warnings.catch_warnings(action="ignore"):
+        assert_same(graphser.loads(data, trust="zoo"), model)
+
+
+def test_globals_that_a_constructor_passes_on_are_left_alone(install):
+    body = "self.act = ACT\nself.register_buffer('table', TABLE)"
+    members = "global ACT, TABLE\nACT, TABLE = nn.LeakyReLU(0.5), torch.ones(2)"
+    old = install(body, members=members).Net(2)
+    old.act.negative_slope = 0.25
+    old.table.zero_()
+    data = graphser.dumps(old)
+    for change in ("", "\nself.extra = 1"):
+        module = install(body + change, members=members)
+        new = load(data)
+        assert new.act.negative_slope == 0.25 and not new.table.any()
+        assert module.ACT.negative_slope == 0.5 and module.TABLE.all()
