@@ -18,7 +18,7 @@ Content = bytes | tuple[bytes, ...]  # the bytes themselves, or the digests of t
 
 def store(connection: sqlite3.Connection, entry: int, graph: Graph) -> bytes:
     """Write the chunks of all blocks, and return the block list."""
-    rows = []
+    rows: list[tuple[object, ...]] = []
     with progress("Storing", sum(block.nbytes for block in graph.blocks)) as advance:
         for index, block in enumerate(graph.blocks):
             if block.nbytes <= _INLINE:

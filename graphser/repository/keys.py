@@ -27,7 +27,7 @@ def key_for(model: Any) -> str:
     """Return the key of a module, or of a dict, list or tuple of modules and other values."""
     if not isinstance(model, nn.Module | Mapping | list | tuple):
         raise GraphserError(
-            f"A key is computed from a module, or a dict, list or tuple of them, not a {type(model).__name__}."
+            f"A key needs a module, or a dict, list or tuple of them, not a {type(model).__name__}."
         )
     walk = _Walk()
     label, digest, *_ = walk.structure(model)
@@ -65,10 +65,10 @@ class _Walk:
         label = f"[{','.join(part.label for part in parts.values())}]"
         return _Structure(label, _digest({name: part.digest for name, part in parts.items()}))
 
-    def _module(self, module: nn.Module) -> _Structure:
-        for unwrap in rules_for(type(module)).unwrap if len(self._above) == 1 else ():
+    def _module(self, module: Any) -> _Structure:
+        for unwrap in rules_for(module.__class__).unwrap if len(self._above) == 1 else ():
             module = unwrap(module)
-        cls = rules_for(type(module)).stored_class
+        cls = rules_for(module.__class__).stored_class
         own = {name: value for name, value in module._parameters.items() if value is not None}
         self.parameters.update(map(id, own.values()))
         shapes = {name: None if nn.parameter.is_lazy(value) else value.shape for name, value in own.items()}
@@ -94,7 +94,7 @@ class _Walk:
 
 def _terms(kernel: Any) -> list[nn.Module]:
     """Return the terms of a sum or the factors of a product, however they were bracketed."""
-    terms = []
+    terms: list[nn.Module] = []
     for term in kernel.kernels:
         bracket = type(term) is type(kernel) and term.active_dims is None and len(term._modules) == 1
         terms += _terms(term) if bracket else [term]

@@ -41,7 +41,7 @@ def is_blank(connection: sqlite3.Connection, path: object) -> bool:
         raise FormatError(f"{path} is another program's SQLite database. Give the repository its own path.")
     if version != VERSION:
         raise FormatError(
-            f"{path} has schema version {version}, and this graphser reads version {VERSION}. Upgrade graphser."
+            f"{path} has schema version {version}, but this graphser reads {VERSION}. Upgrade graphser."
         )
     return False
 

@@ -63,7 +63,7 @@ def plain(value: Any, numbers: bool = False, depth: int = 0) -> Any:
     if isinstance(value, np.generic):
         return inner(value.item())
     if isinstance(value, float):  # in single precision, so that `.double()` changes nothing
-        single = torch.tensor(value, dtype=torch.float32, device="cpu").item()
+        single = float(torch.tensor(value, dtype=torch.float32, device="cpu"))
         return int(single) if single.is_integer() else repr(single)
     if isinstance(value, int | str):
         return value

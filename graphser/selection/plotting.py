@@ -1,6 +1,5 @@
 """The picture of a search: the best kernel's fit above, the probabilities below."""
 
-import copy
 import os
 from typing import Any
 
@@ -12,6 +11,7 @@ from graphser.selection import gaussian
 from graphser.selection.data import Data, paired
 from graphser.selection.result import Ranked
 from graphser.selection.space import gram
+from graphser.selection.structures import prepared
 from graphser.terminal import printable
 
 _MOST_BARS = 8
@@ -31,7 +31,7 @@ def draw(ranking: list[Ranked], data: Data, path: str | os.PathLike[str] | None,
         raise GraphserError(f"The held-out x has {columns} columns, but the search's had {data.x.shape[1]}.")
     shown = [entry for entry in ranking if entry.error is None][:_MOST_BARS]
     heights = [4, 0.8 + 0.25 * len(shown)]
-    figure = (pyplot.figure if path is None else Figure)(figsize=(9, sum(heights)), layout="constrained")
+    figure: Any = (pyplot.figure if path is None else Figure)(figsize=(9, sum(heights)), layout="constrained")
     above, below = (part.subplots() for part in figure.subfigures(2, height_ratios=heights))
     (_curve if columns == 1 else _scatter)(above, ranking[0], data, sets)
     above.set_title(printable(ranking[0].key), parse_math=False, fontsize="medium")
@@ -69,6 +69,5 @@ def _scatter(axes: Any, best: Ranked, data: Data, sets: list[tuple[str, str, Dat
 
 @torch.no_grad()
 def _predict(best: Ranked, data: Data, x: Tensor) -> tuple[Tensor, Tensor]:
-    kernel: Any = copy.deepcopy(best.kernel)
-    joint = gram(kernel.to("cpu", torch.float64).train(), torch.cat([data.x, x]))
+    joint = gram(prepared(best.kernel), torch.cat([data.x, x]))
     return gaussian.posterior(joint, best.noise, data.y)

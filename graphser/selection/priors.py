@@ -47,13 +47,13 @@ class Priors:
 
     def at(self, cube: np.ndarray) -> np.ndarray:
         """Return the points at these quantiles."""
-        levels, table = np.from_dlpack(_LEVELS), np.from_dlpack(self.table)
-        return np.column_stack([np.interp(part, levels, column) for part, column in zip(cube.T, table.T)])
+        return np.column_stack(
+            [np.interp(part, _LEVELS, column) for part, column in zip(cube.T, self.table.T)]
+        )
 
     def levels(self, point: np.ndarray) -> np.ndarray:
         """Return the quantiles at which a point lies."""
-        levels, table = np.from_dlpack(_LEVELS), np.from_dlpack(self.table)
-        return np.array([np.interp(value, column, levels) for value, column in zip(point, table.T)])
+        return np.array([np.interp(value, column, _LEVELS) for value, column in zip(point, self.table.T)])
 
     def bounds(self) -> np.ndarray:
         """Return the lowest and highest value that a fit may give each coordinate."""

@@ -11,7 +11,7 @@ from gpytorch.kernels import Kernel
 from graphser.selection.data import Data
 from graphser.selection.fitting import Fit
 from graphser.selection.space import Space
-from graphser.selection.structures import Candidate
+from graphser.selection.structures import Candidate, converted
 from graphser.selection.workers import Failure
 from graphser.terminal import printable
 
@@ -32,7 +32,7 @@ class Ranked:
 def ranked(candidate: Candidate, outcome: Fit | Failure, data: Data) -> Ranked:
     if isinstance(outcome, Failure):
         return Ranked(candidate.key, error=outcome.reason)
-    kernel = Space(candidate.kernel).settle(torch.tensor(outcome.point)).to(data.device, data.dtype)
+    kernel = converted(Space(candidate.kernel).settle(torch.tensor(outcome.point)), data.device, data.dtype)
     return Ranked(
         candidate.key, kernel, bic=outcome.bic, noise=math.exp(outcome.point[-1]), mean=outcome.mean
     )

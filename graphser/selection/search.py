@@ -16,7 +16,7 @@ from graphser.selection import abc_smc, bic, smc
 from graphser.selection.data import Data, checked
 from graphser.selection.journal import Journal
 from graphser.selection.result import Selection
-from graphser.selection.structures import Candidate, prepared
+from graphser.selection.structures import Candidate, prepared, primed
 from graphser.selection.workers import Workers
 
 
@@ -54,7 +54,7 @@ def select_kernel(
     data = checked(x, y)
     distinct: dict[str, Candidate] = {}
     for kernel in _kernels(candidates, repository, data):
-        candidate = Candidate(prepared(kernel))
+        candidate = Candidate(primed(prepared(kernel), data.x))
         distinct.setdefault(candidate.identity, candidate)
     if not distinct:
         raise GraphserError("There are no kernels among the candidates. Give at least one.")

@@ -13,7 +13,7 @@ import numpy as np
 _FROM_PRIOR = 0.2  # this share of proposals ignores the last population, which bounds every weight
 _FROM_HINT, _HINT_WIDTH = 0.2, 0.2
 _STEPS = np.array([1, 1 / 3, 1 / 10, 1 / 50])  # each coordinate takes one of these; a period needs the least
-_MOST_ROUNDS = 20  # of as many proposals as particles, in one generation
+_PATIENCE = 20  # the most proposals for each particle of a generation
 
 Distances = Callable[[list[np.ndarray]], list[np.ndarray]]  # for each model: points -> their distances
 
@@ -89,15 +89,17 @@ def _generation(
         shares = (shares + last.probabilities()) / 2  # a model that fell behind still gets its tries
     proposals = [_Proposal(hint, last.models[index] if last else None) for index, hint in enumerate(hints)]
     kept: list[list[Particles]] = [[] for _ in hints]
-    for _ in range(_MOST_ROUNDS):
-        counts = rng.multinomial(wanted, shares / shares.sum())
+    tried = accepted = 0
+    while accepted < wanted and tried < _PATIENCE * wanted:
+        needed = int(1.1 * (wanted - accepted) * (tried + 1) / (accepted + 1))  # at the rate so far
+        counts = rng.multinomial(min(needed, _PATIENCE * wanted - tried), shares / shares.sum())
+        tried += counts.sum()
         drawn = [proposal.draw(count, rng) for proposal, count in zip(proposals, counts)]
         for index, (points, distances) in enumerate(zip(drawn, measure(drawn))):
             passed = np.isfinite(distances) & (distances <= tolerance)
             weights = 1 / (shares[index] * proposals[index].density(points[passed]))  # prior over proposal
             kept[index].append(Particles(points[passed], distances[passed], weights))
-        if sum(len(part.points) for parts in kept for part in parts) >= wanted:
-            break
+            accepted += len(weights)
     return [Particles(*map(np.concatenate, zip(*parts))) for parts in kept]
 
 

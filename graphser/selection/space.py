@@ -22,7 +22,7 @@ class Slot:
 
     parameter: nn.Parameter
     columns: slice
-    places: list[tuple[nn.Module, str]] = field(default_factory=list)  # several if it is tied
+    places: list[tuple[Any, str]] = field(default_factory=list)  # several if it is tied
 
     @property
     def owner(self) -> nn.Module:

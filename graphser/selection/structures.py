@@ -1,5 +1,6 @@
 """The kernels to try: the user's candidates, and sums and products grown from the best."""
 
+import contextlib
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
 from torch import nn
 
 from graphser.repository.keys import key_for
+from graphser.selection.space import gram
 
 _AMPLITUDES = ("raw_outputscale", "raw_variance", "raw_constant", "raw_mixture_weights")
 
@@ -35,6 +37,18 @@ def prepared(kernel: Kernel) -> Kernel:
     return _scaled(_copy(kernel))
 
 
+def primed(kernel: Kernel, x: torch.Tensor) -> Kernel:
+    """Let a kernel make what it makes on first use, such as random features, so that its copies agree."""
+    with (
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+        contextlib.suppress(Exception),
+    ):  # the fit reports it
+        torch.default_generator.manual_seed(0)
+        gram(kernel.train(), x)
+    return kernel
+
+
 def grown(best: Kernel, noise: float, bases: list[Kernel]) -> Iterator[Candidate]:
     """Yield the best kernel plus each base, times each base, and with one of its terms times each base."""
     for base in bases:
@@ -57,6 +71,15 @@ def amplitude_of(kernel: Any) -> tuple[nn.Module, str] | None:
     return (kernel, names[0]) if names else None
 
 
+def converted(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> Kernel:
+    """Like `kernel.to`, but also for tensors that a user's kernel keeps as plain attributes."""
+    for module in kernel.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                vars(module)[name] = value.to(device, dtype)
+    return kernel.to(device, dtype)
+
+
 def _scaled(kernel: Kernel) -> Kernel:
     if isinstance(kernel, AdditiveKernel):
         kernel.kernels = nn.ModuleList(map(_scaled, kernel.kernels))
@@ -65,10 +88,10 @@ def _scaled(kernel: Kernel) -> Kernel:
 
 
 def _copy(kernel: Kernel) -> Kernel:
-    return copy.deepcopy(kernel).to("cpu", torch.float64)
+    return converted(copy.deepcopy(kernel), torch.device("cpu"), torch.float64)
 
 
-def _parts(kernel: Kernel, kind: type = AdditiveKernel) -> list[Kernel]:
+def _parts(kernel: Kernel, kind: Any = AdditiveKernel) -> list[Kernel]:
     return list(kernel.kernels) if type(kernel) is kind and kernel.active_dims is None else [kernel]
 
 

@@ -58,8 +58,13 @@ class Workers:
 
 
 def names_in(kernel: Kernel, content: bytes) -> list[Any]:
-    """Return what to trust in loading a kernel that the caller handed over alive."""
-    return list(graphser.inspect(io.BytesIO(content)).untrusted)
+    """Return what to trust in loading a kernel that the caller handed over alive.
+
+    Its classes go as objects, so that Dask and Ray send along those that a script or notebook defines.
+    """
+    names = list(map(str, graphser.inspect(io.BytesIO(content)).untrusted))
+    classes = {f"{cls.__module__}.{cls.__qualname__}": cls for cls in map(type, kernel.modules())}
+    return [classes.get(name, name) for name in names]
 
 
 def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
