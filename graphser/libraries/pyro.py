@@ -66,4 +66,4 @@ def note_mixin(module: PyroModule, state: dict[str, Any]) -> None:
 @on_load(Mixin)
 def mix_again(note: Mixin) -> None:
     del vars(note.module)["_graphser_mixin"]
-    note.module.__class__ = PyroModule[type(note.module)]  # type: ignore[misc]
+    note.module.__class__ = PyroModule[type(note.module)]

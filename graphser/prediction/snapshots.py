@@ -39,9 +39,8 @@ def tokens(value: object) -> tuple[Any, ...]:
     return type(value), *_Walk(value).tokens
 
 
-def have_caches(modules: Iterable[torch.nn.Module]) -> bool:
-    classes: set[type] = set(map(type, modules))
-    return any(rules_for(cls).on_change for cls in classes)
+def have_caches(modules: Iterable[Any]) -> bool:
+    return any(rules_for(type(module)).on_change for module in modules)
 
 
 def watched(instance: object) -> list[torch.Tensor]:
@@ -69,7 +68,7 @@ class _Walk:
     def __init__(self, instance: object) -> None:
         self.tokens: list[Any] = []
         self.tensors: list[torch.Tensor] = []
-        self.modules: list[torch.nn.Module] = []
+        self.modules: list[Any] = []
         self._seen: dict[int, int] = {}
         self._visit(instance)
 
