@@ -201,3 +201,16 @@ def test_a_scaler_keeps_its_scale_under_dtype():
     run = resuming.start("GradScaler")
     resuming.train(run, 4)
     assert graphser.rebuild(run, dtype=torch.float16)["scaler"].state_dict() == run["scaler"].state_dict()
+
+
+def test_a_dense_model_goes_on_training():
+    model = nn.Sequential(nn.Conv1d(1, 2, 3), nn.MaxPool1d(2), nn.Flatten(), nn.Linear(4, 2))
+    optimizer, x = optim.Adam(model.parameters()), zoo.data(2, 1, 6)
+    model(x).sum().backward()
+    optimizer.step()
+    run = graphser.rebuild({"model": model, "optimizer": optimizer}, dense=True, example_inputs=(x,))
+    before = {name: p.detach().clone() for name, p in run["model"].named_parameters()}
+    assert sorted(groups(run)[0]) == sorted(before)
+    run["model"](zoo.data(2, 1, 9)).sum().backward()
+    run["optimizer"].step()
+    assert not any(p.equal(before[name]) for name, p in run["model"].named_parameters())
