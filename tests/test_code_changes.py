@@ -278,3 +278,10 @@ def test_globals_that_a_constructor_passes_on_are_left_alone(install):
         new = load(data)
         assert new.act.negative_slope == 0.25 and not new.table.any()
         assert module.ACT.negative_slope == 0.5 and module.TABLE.all()
+
+
+def test_skipped_data_stays_out_of_the_file_and_of_the_model(install):
+    data = graphser.dumps(install("self.data = data", ", data").Net(2, X), skip="data")
+    loss = graphser.dumps(nn.BCELoss(X), skip="weight")
+    assert X.numpy().tobytes() not in data + loss
+    assert not hasattr(load(data), "data") and not hasattr(load(loss), "weight")

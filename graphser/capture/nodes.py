@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from graphser.capture.walker import Walker
 
 _FLAGS = [key for key in BLANK if key not in TABLES]
+_USUAL = [BLANK[key] for key in _FLAGS]
+_NO_TABLES: list[dict[str, Any]] = [{}, {}, {}]  # an optimizer has none
 _SHRUNK_BY = 32 << 20
 
 
@@ -32,16 +34,16 @@ def describe_state(walker: "Walker", name: str, obj: Any) -> NodeDescriptor:
         node.deleted = recording.deleted(state)
     if isinstance(obj, nn.Module):
         state = _without_blanks(state)
-    tables = [state.pop(table, {}) for table in TABLES]
+    tables = list(map(state.pop, TABLES, _NO_TABLES))
     if walker.skipping:
         node.skipped = _skip(walker, state, tables)
     parameters, buffers, children = tables
     for key, value in parameters.items():
         node.parameters[key] = walker.own_parameter(name, key, value)
     for key, value in buffers.items():
-        node.buffers[key] = walker.encode(value, key)
+        node.buffers[key] = walker.tensor(value, key)
     for key, value in children.items():
-        node.children[key] = walker.encode(value, key)
+        node.children[key] = walker.memo.get(id(value)) or walker.encode(value, key)
     if not ATOMS.issuperset(map(type, state.values())):
         for key, value in state.items():
             if type(value) not in ATOMS:
@@ -55,7 +57,7 @@ def describe_state(walker: "Walker", name: str, obj: Any) -> NodeDescriptor:
 
 def _stored_state(obj: Any, rules: Rules) -> dict[str, Any]:
     state = vars(obj).copy()
-    for slot in copyreg._slotnames(type(obj)) if hasattr(obj, "__slots__") else ():  # type: ignore[attr-defined]
+    for slot in copyreg._slotnames(type(obj)) if hasattr(type(obj), "__slots__") else ():  # type: ignore[attr-defined]
         with contextlib.suppress(AttributeError):
             state[slot] = getattr(obj, slot)
     for rule in rules.on_save:
@@ -67,8 +69,10 @@ def _without_blanks(state: dict[str, Any]) -> dict[str, Any]:
     """Leave out what every module has, unless it differs. The rest of it comes first, in a fixed order."""
     if "_modules" not in state:
         raise Unstorable("its constructor did not call nn.Module's. Call super().__init__()")
-    flags = {key: value for key in _FLAGS if (value := state.pop(key, BLANK[key])) != BLANK[key]}
-    return flags | state if flags else state
+    values = list(map(state.pop, _FLAGS, _USUAL))
+    if values == _USUAL:
+        return state
+    return {key: value for key, value, usual in zip(_FLAGS, values, _USUAL) if value != usual} | state
 
 
 def _has_hooks(key: str, value: Any) -> bool:
@@ -125,7 +129,3 @@ def inferred_call(obj: Any) -> Call | None:
         return infer(obj) if infer else None
     except Exception:  # the user may have deleted or replaced anything that the rule reads
         return None
-
-
-def is_plain(call: Call) -> bool:
-    return ATOMS.issuperset(map(type, call.args)) and ATOMS.issuperset(map(type, call.kwargs.values()))

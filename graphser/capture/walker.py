@@ -4,7 +4,7 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from graphser.capture import nodes
@@ -15,11 +15,15 @@ from graphser.graph import Graph, Name, NodeDescriptor, NodePointer, ParamPointe
 from graphser.graph.descriptors import Origin
 from graphser.graph.limits import MAX_NODES
 from graphser.graph.metadata import plain_metadata
+from graphser.graph.terms import ATOMS
 from graphser.libraries.rules import CONSTANTS, Call, rules_for, version_of
 from graphser.values.containers import settle_weak
 from graphser.values.encoder import Encoder, truncator
 from graphser.values.layout import Layout
 from graphser.values.objects import refuse_dunders
+from graphser.values.tensors import encode_plain
+
+_SETTLED = ATOMS | {NodePointer}
 
 
 def capture(obj: Any, *, metadata: Mapping[Any, Any] | None = None, skip: Any = ()) -> Graph:
@@ -83,19 +87,21 @@ class Walker(Encoder):
                 self.problems.append(Problem(owner, path, str(error)))
 
     def _describe_call(self, name: str) -> None:
-        obj, held = self.objects[name], self.nodes[name].held
+        obj, node = self.objects[name], self.nodes[name]
         call = nodes.recorded_call(obj)
         if call is None or not self._try_call(name, call, "recorded", only_held=True):
             call = nodes.inferred_call(obj)
             if call is not None:
-                self._try_call(name, call, "inferred", only_held=not held)
+                self._try_call(name, call, "inferred", only_held=not node.held or bool(node.skipped))
 
     def _try_call(self, name: str, call: Call, origin: Origin, *, only_held: bool) -> bool:
         """A call with an argument that cannot be stored is forgotten, with all that it brought in."""
         node = self.nodes[name]
-        if nodes.is_plain(call):
-            node.args, node.kwargs, node.origin = tuple(call.args), call.kwargs, origin
-            return True
+        if ATOMS.issuperset(map(type, call.kwargs.values())):  # most calls bring in nothing new
+            args = tuple([arg if type(arg) in ATOMS else self.memo.get(id(arg), ...) for arg in call.args])
+            if _SETTLED.issuperset(map(type, args)):
+                node.args, node.kwargs, node.origin = args, call.kwargs, origin
+                return True
         forget = truncator([*self.tables(), self.objects, self.nodes, self.waiting, self._classes])
         self.owner, self.only_held = name, only_held
         args = self.argument(tuple(call.args), "args")
@@ -120,12 +126,22 @@ class Walker(Encoder):
             return False
         return self.skipping.takes(path)
 
+    def tensor(self, value: Any, key: str) -> Term:
+        """As `encode`, with a short cut for the thousands of plain tensors that a model may have."""
+        if type(value) in (Tensor, nn.Parameter) and id(value) not in self.memo:
+            try:
+                if (term := encode_plain(self, value)) is not None:
+                    return term
+            except Unstorable:
+                pass
+        return self.encode(value, key)
+
     def own_parameter(self, name: str, key: str, value: Any) -> Term:
         """The first node that registers a parameter owns it, and any other points to it."""
         if value is None:
             return None
         known = id(value) in self.memo
-        term = self.encode(value, key)
+        term = self.tensor(value, key)
         if term is not None and type(term) is not ParamPointer and not (known and self.only_held):
             self.memo[id(value)] = ParamPointer(name, key)
         return term

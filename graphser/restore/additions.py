@@ -62,6 +62,8 @@ class Keeper:
         for member, place in members(made).items():
             if member in fresh or member in added:
                 if member in self._unsound.get(name, ()):
+                    if member not in fresh and _is_skipped(member, self.built.nodes[name].skipped):
+                        continue
                     raise _from_stand_in(name, member)
                 old = present[member].get(state) if member in present else None
                 value = self._placed(place.get(made), old, dtype, state.get("training", True))

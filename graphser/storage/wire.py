@@ -10,8 +10,8 @@ import msgpack
 from graphser.errors import FormatError, GraphserError
 from graphser.graph import Block, Graph, NodeDescriptor, Source, TensorSpec, View
 from graphser.graph.descriptors import ORIGINS, descriptor_class
-from graphser.graph.terms import Name, NodePointer, ParamPointer, TensorRef, ValueRef
-from graphser.storage.validation import require, validate, validate_form
+from graphser.graph.terms import ATOMS, Name, NodePointer, ParamPointer, TensorRef, ValueRef
+from graphser.storage.validation import require, validate, validate_fields, validate_form
 
 _NAME, _NODE, _PARAM, _TENSOR, _VALUE, _INTEGER, _LIST, _ORDERED = range(8)
 _TEXT = "surrogatepass"
@@ -36,6 +36,7 @@ _PACKERS: dict[type, Callable[[Any], Any]] = {
     tuple: list,
     View: list,
 }
+_UNMARKED = ATOMS | {NodePointer}
 _LIST_MARK, _ORDERED_MARK = _ext(_LIST, b""), _ext(_ORDERED, b"")
 
 
@@ -43,7 +44,7 @@ def _marked(term: Any) -> Any:
     """Mark the lists and ordered dicts that arguments and metadata hold in place: an array is a tuple."""
     kind = type(term)
     if kind is tuple:
-        return [_marked(item) for item in term]
+        return list(term) if _UNMARKED.issuperset(map(type, term)) else [_marked(item) for item in term]
     if kind is dict:
         return {key: _marked(item) for key, item in term.items()}
     if kind is list:
@@ -54,20 +55,27 @@ def _marked(term: Any) -> Any:
 
 
 def _default(value: Any) -> Any:
+    if type(value) is TensorRef and value < 65536:  # by far the most frequent
+        return tuple.__new__(msgpack.ExtType, (_TENSOR, value.to_bytes(2)))
     if type(value) not in _PACKERS:
         raise FormatError(f"The graph holds a {type(value).__name__}, which is not a stored value.")
     return _PACKERS[type(value)](value)
+
+
+def _as_name(cls: str) -> Name:
+    return cls if type(cls) is Name else Name(*cls.rsplit(".", 1))
 
 
 def pack(graph: Graph) -> bytes:
     """Pack all of a graph but its blocks. Nodes that differ only in arguments and members share a form."""
     packer = msgpack.Packer(default=_default, strict_types=True, unicode_errors=_TEXT)
     forms: dict[bytes, int] = {}
+    classes = {cls: _default(_as_name(cls)) for cls in {node.cls for node in graph.nodes.values()}}
     nodes = []
     for name, node in graph.nodes.items():
         form = packer.pack(
             [
-                node.cls if type(node.cls) is Name else Name(*node.cls.rsplit(".", 1)),
+                classes[node.cls],
                 ORIGINS.index(node.origin),
                 node.kwargs and _marked(node.kwargs),
                 node.attributes,
@@ -128,6 +136,7 @@ def _unpack(data: bytes, blocks: list[Block], source: Source) -> Graph:
         ext_hook=reference,
         list_hook=_unmarked,
     )
+    validate_fields(fields, len(data))
     forms = fields["forms"]
     for form in forms:
         validate_form(form)

@@ -9,11 +9,12 @@ from graphser.graph import Name, Term, ValueRef
 from graphser.graph.limits import MAX_INLINE, MAX_NESTING
 from graphser.graph.terms import ATOMS
 from graphser.values.codecs import codec_for
-from graphser.values.layout import TensorTable
 from graphser.values.names import name_of
 from graphser.values.stack import LEVELS_PER_STACK, on_fresh_stack
+from graphser.values.table import TensorTable
 
 _STATE = frozenset({tuple})
+_COPIED_LEVELS = 4
 _ARGUMENTS = frozenset({tuple, list, dict, OrderedDict})
 
 
@@ -33,6 +34,7 @@ class Encoder:
         self.alive: list[Any] = []  # so that no id in the memo is used again
         self.owner: str | None = None  # the node being described
         self.path: list[object] = []  # from there
+        self._inlined: dict[int, Any] = {}
         self.hook_numbers: dict[int, int] = {}
         self.building: set[int] = set()  # objects whose constructor's arguments are being encoded
         self.weak: list[tuple[ValueRef, Any, str | None, list[object]]] = []
@@ -137,6 +139,10 @@ class Encoder:
             return self._shared(value, step)
         if ATOMS.issuperset(map(type, value.values() if is_mapping else value)):
             return kind(value)
+        if depth >= _COPIED_LEVELS:  # sharing that doubles at each level would never end if it were copied
+            if id(value) in self._inlined:
+                return self._shared(value, step)
+            self._inlined[id(value)] = value
         self.path.append(step)
         try:
             if is_mapping:

@@ -17,6 +17,7 @@ from graphser.values.encoder import Encoder
 from graphser.values.hooks import encode_hooks
 from graphser.values.memory import dtype_name
 from graphser.values.objects import refuse_dunders, set_attributes
+from graphser.values.unfolding import require_stored
 
 Entry = tuple[Term, ...]
 _HOOK_TABLES = "_backward_hooks", "_post_accumulate_grad_hooks"
@@ -33,12 +34,18 @@ class Pinned:
 
 @encodes(Pinned, direct=True)
 def encode_pinned(encoder: Encoder, value: Pinned) -> Term:
-    return encoder.memo.get(id(value.tensor)) or encode_tensor(encoder, value.tensor, PINNED)
+    known = encoder.memo.get(id(value.tensor))
+    return encode_tensor(encoder, value.tensor, PINNED) if known is None else known
 
 
 @encodes(Tensor, subclasses=True, direct=True)
 def encode_tensor(encoder: Encoder, tensor: Tensor, flags: int = 0) -> Term:
     """An ordinary tensor is one row of the graph's table. Any other is an entry that wraps such rows."""
+    term = encode_plain(encoder, tensor, flags)
+    return encoder.entry(tensor, _encode_unusual) if term is None else term
+
+
+def encode_plain(encoder: Encoder, tensor: Tensor, flags: int = 0) -> Term | None:
     plain = _PLAIN_FLAGS.get(type(tensor))
     if (
         plain is None
@@ -49,9 +56,9 @@ def encode_tensor(encoder: Encoder, tensor: Tensor, flags: int = 0) -> Term:
         or tensor.is_quantized
         or tensor.is_nested
     ):
-        return encoder.entry(tensor, _encode_unusual)
+        return None
     flags |= plain | (REQUIRES_GRAD if tensor.requires_grad else 0)
-    return encoder.remember(tensor, add(encoder, tensor, flags))
+    return encoder.remember(tensor, encoder.tensors.add(tensor, flags, only_held=encoder.only_held))
 
 
 def add(encoder: Encoder, tensor: Tensor, flags: int = 0) -> Term:
@@ -128,6 +135,9 @@ def decode_data(decoder: Decoder, shape: tuple[int, ...], layout: str, *terms: T
         return parts[0]
     if any(isinstance(part, Tensor) and part.is_meta for part in parts):
         return torch.empty(shape, device="meta")
+    for part in parts:
+        if isinstance(part, Tensor):
+            require_stored(part, f"part of a {layout} tensor")
     if layout == "quantized":
         per_tensor = len(parts) == 3
         make = (
