@@ -1,7 +1,9 @@
 """The `GraphManager`, after that of ELEKTRONN2."""
 
 import contextlib
+import os
 import sys
+from collections.abc import Callable
 from typing import Any, Self
 
 from torch import nn
@@ -12,6 +14,8 @@ from graphser.errors import GraphserError, suggest
 from graphser.graph import Graph, NodeDescriptor
 from graphser.graph.graph import pointees
 from graphser.libraries.rules import Call, rules_for
+from graphser.network.split import Split
+from graphser.network.steps import unused_name
 from graphser.recording.watching import set_call, watching
 from graphser.storage.locations import from_bytes
 
@@ -96,6 +100,23 @@ class GraphManager:
         set_call(module, cls, Call(tuple(args), dict(kwargs or {})))
         self._candidates[id(module)], self._names[id(module)] = module, name
 
+    def register_split(
+        self,
+        node: nn.Module | str,
+        func: Callable[..., Any],
+        name: str,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> str:
+        """Add a node that gives `func(node(x), *args, **kwargs)`. Return its name, numbered if taken."""
+        source = self[node] if isinstance(node, str) else node
+        if not isinstance(source, nn.Module) or not callable(func):
+            raise GraphserError("register_split takes a module or its name, and then a function.")
+        name = unused_name(name, {*self.nodes, *self._names.values()})
+        split = Split(func, args, kwargs, source)
+        self.register_node(split, name, (func, split.args, split.kwargs), {"source": source})
+        return name
+
     def serialise(self) -> Graph:
         """Return the graph, with a copy of the present values."""
         return from_bytes(api.dumps(self._root()))
@@ -106,6 +127,18 @@ class GraphManager:
         self.reset()
         self._restored = root
         return root
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Draw the nodes, as `graphser.plot` does."""
+        from graphser.views.plotting import plot
+
+        return plot(self._root(), path)
+
+    def function_code(self) -> str:
+        """Return source that constructs the nodes, as `graphser.to_python` does."""
+        from graphser.views.source import to_python
+
+        return to_python(self._root())
 
     def _built(self, module: nn.Module) -> None:
         self._candidates[id(module)] = module

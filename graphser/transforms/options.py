@@ -40,6 +40,14 @@ def _change(root: Any, tops: dict[str, Any], prefix: str, changes: Changes) -> A
     freezing.apply(decisions)
     batchnorm.apply(index, {name: mode for name, mode in modes.items() if mode == "const"})  # outranks unlock
     batchnorm.follow(index, decisions, modes)
+    if folded := [name for name, mode in modes.items() if mode == "fold"]:
+        from graphser.transforms.fold import fold  # late, as a plain load needs none of this
+
+        fold(index, folded, changes.example_inputs)
+    if changes.dense:
+        from graphser.transforms.dense import make_dense
+
+        make_dense(index, changes.example_inputs)
     for module in index.modules.values():
         for rule in rules_for(type(module)).on_change:
             rule(module)

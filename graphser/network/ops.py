@@ -1,0 +1,50 @@
+"""Steps for what Python writes as syntax. A stranger's file may call them, so each takes few types."""
+
+from typing import Any
+
+import torch
+
+from graphser.errors import GraphserError
+
+TENSOR_ATTRIBUTES = frozenset(
+    {"shape", "ndim", "dtype", "device", "is_cuda", "requires_grad", "data", "real", "imag", "T", "mT", "mH"}
+)
+
+
+def identity(value: Any) -> Any:
+    return value
+
+
+def get_item(container: Any, key: Any) -> Any:
+    """`container[key]`. Modules are left out, as some answer a key with the attribute of that name."""
+    if not isinstance(container, torch.Tensor | tuple | list | dict):
+        raise GraphserError(f"A Network indexes tensors, tuples, lists and dicts, not {type(container)}.")
+    return container[key]
+
+
+def set_item(tensor: Any, key: Any, value: Any) -> torch.Tensor:
+    """`tensor[key] = value`."""
+    require_tensor(tensor)[key] = value
+    return tensor
+
+
+def get_attribute(value: Any, name: str) -> Any:
+    """`value.name`, for a tensor's plain attributes and the fields of a result such as `torch.max`'s."""
+    if isinstance(value, torch.Tensor) and name in TENSOR_ATTRIBUTES:
+        return getattr(value, name)
+    if isinstance(value, tuple) and name in (fields := getattr(type(value), "__match_args__", ())):
+        return value[fields.index(name)]
+    raise GraphserError(f"A Network cannot read the attribute {name!r} of {type(value)}.")
+
+
+def require_tensor(value: Any) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise GraphserError(f"This Network was made for a tensor here, but got {type(value)}.")
+    return value
+
+
+def snapshot(value: Any) -> Any:
+    """Copy a value that a later step may overwrite in place. Gradients flow through the copy."""
+    if type(value) in (tuple, list):
+        return type(value)([snapshot(item) for item in value])
+    return value.clone() if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,137 @@
+"""The stand-ins that flow through `forward`, and the capture of what fx alone would miss."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.proxy import TraceError
+from torch.overrides import TorchFunctionMode
+
+from graphser.network import ops
+from graphser.network.cutting import IN_PLACE_OPERATORS
+from graphser.network.steps import items_in
+
+_FIELDS = {name for result in torch.return_types.all_return_types for name in vars(result)["__match_args__"]}
+# Questions whose answer neither training nor `.to()` changes. They are answered while tracing.
+_STATIC = {"shape", "size", "dim", "ndim", "numel", "nelement", "is_floating_point", "__len__", "__hash__"}
+
+
+class Traced(fx.Proxy):
+    """fx's proxy turns `a += b` into `a + b`, has every attribute, and forgets what is assigned to it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not (name in _FIELDS or hasattr(torch.Tensor, name)):
+            raise AttributeError(f"a tensor has no attribute {name!r}")
+        return _Attribute(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(torch.Tensor, name):
+            raise TraceError(f"it assigns to a tensor's `{name}`")
+        super().__setattr__(name, value)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.tracer.create_proxy("call_function", ops.set_item, (self, key, value), {})
+
+
+class _Attribute(Traced, fx.proxy.Attribute):
+    pass
+
+
+def _recorded(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *others: self.tracer.create_proxy("call_function", function, (self, *others), {})
+
+
+for _operator in IN_PLACE_OPERATORS:
+    setattr(Traced, f"__{_operator.__name__}__", _recorded(_operator))
+
+
+class RecordEveryCall(TorchFunctionMode):
+    """Records calls that involve no proxy too. fx would run `torch.randn(3)` once, and keep the result."""
+
+    def __init__(self, tracer: fx.Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        func, kwargs = _unpacked(func), kwargs or {}
+        name = func.__name__
+        if name == "__set__":
+            raise TraceError(f"it assigns to a tensor's `{func.__self__.__name__}`")
+        if name == "__get__" or tensor_method(name) is func or name.startswith("__"):
+            return self._method(func, args, kwargs)
+        if not items_in((args, kwargs), torch.Tensor) and not items_in((args, kwargs), fx.Proxy):
+            result = func(*args, **kwargs)
+            if not isinstance(result, torch.Tensor):
+                return result
+        return self.tracer.create_proxy("call_function", func, args, kwargs)
+
+    def _method(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensor, *rest = args
+        is_attribute = func.__name__ == "__get__"
+        name = func.__self__.__name__ if is_attribute else func.__name__
+        if name in _STATIC:
+            return func(*args, **kwargs)
+        member = getattr(self.tracer.proxy(self.tracer.create_arg(tensor)), name)  # type: ignore[arg-type]
+        if is_attribute:
+            return member
+        result = member(*rest, **kwargs)
+        in_place = name.endswith("_") and not name.endswith("__")
+        return tensor if in_place or getattr(operator, name, None) in IN_PLACE_OPERATORS else result
+
+
+def tensor_method(name: str) -> Any:
+    return _unpacked(getattr(torch.Tensor, name, None))
+
+
+def _unpacked(function: Any) -> Any:
+    return function.__wrapped__ if hasattr(function, "packs_sizes") else function
+
+
+def _packing_sizes(function: Any, skip: int) -> Any:
+    """torch takes `zeros((n, 3))` where n is a proxy, but not `zeros(n, 3)`."""
+
+    @functools.wraps(function)
+    def packed(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > skip + 1 and isinstance(args[skip], Traced):
+            args = (*args[:skip], args[skip:])
+        return function(*args, **kwargs)
+
+    vars(packed)["packs_sizes"] = True
+    return packed
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    """A proxy passes for a tensor, and the Network checks that its value is one."""
+    if not isinstance(value, Traced):
+        return isinstance(value, kinds)
+    _recorded(ops.require_tensor)(value)
+    return issubclass(torch.Tensor, kinds)
+
+
+def _len(value: Any) -> Any:
+    return _recorded(len)(value) if isinstance(value, Traced) else len(value)
+
+
+@contextlib.contextmanager
+def builtins_for_proxies(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """Shadow `isinstance` and `len` in these globals, as `torch.fx.wrap` does, and some of torch's names."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(setattr, torch, "is_tensor", torch.is_tensor)
+        vars(torch)["is_tensor"] = lambda value: _isinstance(value, torch.Tensor)
+        for name in ("zeros", "ones", "empty", "rand", "randn"):
+            undo.callback(setattr, torch, name, getattr(torch, name))
+            setattr(torch, name, _packing_sizes(getattr(torch, name), skip=0))
+        for name in ("expand", "repeat", "view", "reshape", "new_zeros", "new_ones", "new_empty"):
+            if name not in vars(torch.Tensor):
+                setattr(torch.Tensor, name, _packing_sizes(getattr(torch.Tensor, name), skip=1))
+                undo.callback(delattr, torch.Tensor, name)
+        for namespace in namespaces:
+            for name, shadow in (("isinstance", _isinstance), ("len", _len)):
+                if name not in namespace:
+                    namespace[name] = shadow
+                    undo.callback(namespace.pop, name)
+        yield
