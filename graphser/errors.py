@@ -3,9 +3,15 @@
 import difflib
 from collections.abc import Iterable
 
+from graphser.terminal import printable
+
 
 class GraphserError(Exception):
     """The base of every error that graphser raises."""
+
+    def __str__(self) -> str:
+        """A message may quote a file, whose control characters must not reach the terminal."""
+        return "\n".join(map(printable, super().__str__().split("\n")))
 
 
 class SaveError(GraphserError):

@@ -13,7 +13,7 @@ from graphser.graph.descriptors import descriptor_class
 from graphser.graph.terms import ATOMS
 from graphser.libraries.rules import Call, Rules, rules_for
 from graphser.recording.members import BLANK, NON_PERSISTENT, RECORDING, TABLES, descendants
-from graphser.recording.notes import own_bytes
+from graphser.recording.notes import constructed_bytes
 from graphser.values.hooks import encode_hooks, is_hook_table
 
 if TYPE_CHECKING:
@@ -47,10 +47,12 @@ def describe_state(walker: "Walker", name: str, obj: Any) -> NodeDescriptor:
     if not ATOMS.issuperset(map(type, state.values())):
         for key, value in state.items():
             if type(value) not in ATOMS:
-                state[key] = encode_hooks(walker, value, key) if _has_hooks(key, value) else walker.encode(value, key)
+                state[key] = (
+                    encode_hooks(walker, value, key) if _has_hooks(key, value) else walker.encode(value, key)
+                )
     node.attributes = state
     node.shadowed = walker.shadowed(type(obj), (*state, *parameters, *buffers, *children))
-    if "#" not in name:
+    if "#" not in name and not walker.chosen:
         _name_tensors(walker, name, node, vars(obj).get(NON_PERSISTENT, ()))
     return node
 
@@ -118,7 +120,7 @@ def recorded_call(obj: Any) -> Call | None:
     recording = vars(obj).get(RECORDING)
     if recording is None or recording.cls is not rules_for(type(obj)).stored_class:
         return None
-    if recording.nbytes > _SHRUNK_BY and recording.nbytes > 2 * own_bytes(vars(obj)):
+    if recording.nbytes > _SHRUNK_BY and recording.nbytes > 2 * constructed_bytes(obj):
         return None
     return recording.call
 

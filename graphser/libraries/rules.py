@@ -29,6 +29,7 @@ class Rules:
     stored_class: type
     infer: Callable[[Any], Call | None] | None
     container: bool
+    costs: tuple[Callable[[Any, Call], int], ...]
     reduce: Callable[[Any], tuple[Any, ...]] | None
     unwrap: tuple[Callable[[Any], Any], ...]
     on_save: tuple[Callable[[Any, dict[str, Any]], None], ...]
@@ -66,6 +67,11 @@ def infers(*classes: type, container: bool = False) -> Callable[[F], F]:
 def reduces(*classes: type) -> Callable[[F], F]:
     """`rule(instance)` stands in for the `__reduce__` of exactly these classes."""
     return _decorator("reduce", classes)
+
+
+def costs(*classes: type) -> Callable[[F], F]:
+    """`rule(instance, call)` returns the bytes that a constructor is about to allocate outside torch."""
+    return _decorator("costs", classes)
 
 
 def stored_as(*classes: type) -> Callable[[F], F]:
@@ -130,6 +136,7 @@ def rules_for(cls: type) -> Rules:
         stored_class=stored,
         infer=(_registered["infer"].get(cls) or _registered["infer"].get(stored, [None]))[-1],
         container=stored in _containers,
+        costs=inherited("costs"),
         reduce=_registered["reduce"].get(cls, [None])[-1],
         unwrap=inherited("unwrap"),
         on_save=inherited("on_save"),

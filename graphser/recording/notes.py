@@ -8,10 +8,12 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from graphser.libraries.rules import Call
-from graphser.recording.members import RECORDING, members
+from graphser.libraries.rules import Call, rules_for
+from graphser.libraries.trusted import NAMES
+from graphser.recording.members import RECORDING, descendants, members
 
 _serials = itertools.count()
+_A_MODULE = 128 << 10  # the bytes that weigh as much as making one module
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -22,7 +24,7 @@ class Recording:
     call: Call | None = None
     made: dict[str, int | None] = field(default_factory=dict)  # each member, with a child's serial number
     serial: int = field(default_factory=_serials.__next__)
-    nbytes: int = 0  # in the module's own tensors, as constructed
+    nbytes: int = 0  # its `constructed_bytes`, at the time
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Recording":
         twin = Recording(self.cls, None, dict(self.made), self.serial, self.nbytes)
@@ -66,7 +68,15 @@ def note_members(modules: list[Any]) -> None:
         state[RECORDING].made.update({name: _serial(children.get(name)) for name in members(state)})
 
 
-def own_bytes(state: dict[str, Any]) -> int:
+def constructed_bytes(module: Any) -> int:
+    """Weigh a module's own tensors, and its layers too if a load would refuse a call that makes too many."""
+    cls = type(module)
+    if f"{cls.__module__}.{cls.__qualname__}" not in NAMES or rules_for(cls).container:
+        return _own_bytes(vars(module))
+    return sum(_own_bytes(vars(each)) + _A_MODULE for each in descendants(module))
+
+
+def _own_bytes(state: dict[str, Any]) -> int:
     tensors = [*state.get("_parameters", {}).values(), *state.get("_buffers", {}).values()]
     return sum(t.numel() * t.itemsize for t in tensors if isinstance(t, Tensor) and not is_lazy(t))
 

@@ -11,7 +11,7 @@ from torch import nn
 from graphser.errors import GraphserError
 from graphser.libraries.rules import Call
 from graphser.recording.members import RECORDING, descendants
-from graphser.recording.notes import note_members, own_bytes
+from graphser.recording.notes import constructed_bytes, note_members
 from graphser.values.names import Deputy
 
 C = TypeVar("C", bound=type)
@@ -50,7 +50,7 @@ class _Init(Deputy):
 def _record(module: Any, init: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     cls = type(module)
     try:
-        call: Call | None = Call(_snapshot(args), _snapshot(kwargs))
+        call: Call | None = Call(_snapshot(args, {}), _snapshot(kwargs, {}))
     except (RecursionError, _Spent):
         call = None
     _thread.depth += 1
@@ -67,20 +67,22 @@ def _record(module: Any, init: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 def set_call(module: Any, cls: type, call: Call | None) -> None:
     note_members(list(descendants(module)))
     recording = vars(module)[RECORDING]
-    recording.cls, recording.call, recording.nbytes = cls, call, own_bytes(vars(module))
+    recording.cls, recording.call, recording.nbytes = cls, call, constructed_bytes(module)
 
 
 class _Spent(Exception):
     """An iterator is used up by the constructor, so the call cannot be made again."""
 
 
-def _snapshot(value: Any) -> Any:
+def _snapshot(value: Any, copies: dict[int, Any]) -> Any:
     """Copy plain containers, which the constructor or the caller may change afterwards."""
     kind = type(value)
+    if id(value) in copies:
+        return copies[id(value)]
     if kind in (list, tuple, set):
-        return kind(map(_snapshot, value))
+        return copies.setdefault(id(value), kind([_snapshot(item, copies) for item in value]))
     if kind in (dict, OrderedDict):
-        return kind((key, _snapshot(item)) for key, item in value.items())
+        return copies.setdefault(id(value), kind([(k, _snapshot(v, copies)) for k, v in value.items()]))
     if isinstance(value, Iterator):
         raise _Spent
     return value

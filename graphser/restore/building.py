@@ -17,6 +17,7 @@ from graphser.restore.construction import Construction
 from graphser.restore.overlay import install, salvage, saved_state
 from graphser.restore.plan import Plan
 from graphser.restore.resolver import Resolver
+from graphser.terminal import printable
 from graphser.values.decoder import Decoder
 from graphser.values.loading import TensorStore
 from graphser.values.placement import Placement
@@ -24,7 +25,7 @@ from graphser.values.placement import Placement
 
 class Restored(NamedTuple):
     root: Any
-    tops: dict[str, Any]  # the nodes that are no other node's child, by name
+    tops: dict[str, Any]  # the nodes that are not named after a parent
     prefix: str  # the entry that `only=` picked, which patterns may leave out
     saved: dict[str, Any]  # if there is an override: the file's parameters by name, of which some are gone
 
@@ -55,7 +56,7 @@ def restore(
             f"it was saved with {graph.versions}."
         ) from error
     for message in attempt.warnings:
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(printable(message), stacklevel=4)
     return Restored(root, attempt.tops(), prefix, saved)
 
 
@@ -112,8 +113,7 @@ class _Attempt:
         root = decoder.decode(self.plan.part.root)
         finishing.keep_recordings(built, decoder, self._broken)
         for obj in [*(built.objects[name] for name in reversed(self.plan.held)), *decoder.objects]:
-            for rule in rules_for(type(obj)).on_load:
-                rule(obj)
+            finishing.apply_rules(obj)
         self.warnings += finishing.doubts(built, self.keeper.initialised)
         return root
 
@@ -130,7 +130,9 @@ class _Attempt:
         for name in self.plan.held:
             if name not in under:
                 tops[name] = self.built.objects[name]
-            under.update([term.target_id for term in self.nodes[name].children.values() if term is not None])
+            for key, child in self.nodes[name].children.items():
+                if child is not None and child.target_id == (f"{name}.{key}" if name else key):
+                    under.add(child.target_id)
         return tops
 
     def _with_makers(self, names: set[str]) -> set[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,15 +15,18 @@ from graphser.errors import FormatError, GraphserError, RestoreError, Unresolved
 from graphser.graph import NodePointer
 from graphser.graph.blocks import META
 from graphser.libraries.rules import Call, rules_for
+from graphser.libraries.trusted import NAMES
 from graphser.recording.members import descendants, members
 from graphser.recording.watching import watching
 from graphser.restore import known_calls
+from graphser.restore.budget import Budget, OverBudget
 from graphser.restore.overlay import install, saved_state
 from graphser.restore.overriding import Comparison, Effect, overridden
 from graphser.restore.plan import Plan
-from graphser.restore.sandbox import OverBudget, Sandbox
+from graphser.restore.sandbox import Sandbox
 from graphser.values.decoder import Decoder
 from graphser.values.loading import TensorStore
+from graphser.values.names import name_of
 from graphser.values.placement import Placement
 
 
@@ -158,12 +162,14 @@ class Construction:
             decoder = Decoder(decoder.graph, decoder.names, decoder.tensors, self.instance)
         return Call(decoder.decode(node.args), decoder.decode(node.kwargs))
 
-    def _call(self, seed: str, obj: Any, call: Call, *, trusted: bool = False, initialise: bool = True) -> None:
+    def _call(
+        self, seed: str, obj: Any, call: Call, *, trusted: bool = False, initialise: bool = True
+    ) -> None:
         sandbox = self._sandbox = self._sandbox or _sandbox(self.plan)
-        sandbox.initialise, sandbox.trusted = self._in_full and initialise, trusted
+        sandbox.initialise = self._in_full and initialise
         sandbox.generator.manual_seed(xxh3_64_intdigest(ascii((torch.initial_seed(), seed)).encode()))
-        with sandbox:
-            obj.__init__(*call.args, **call.kwargs)
+        stock = name_of(type(obj)) in NAMES
+        sandbox.construct(obj, call, stock=stock, chosen=trusted)
 
     def _argument(self, name: str) -> Any:
         """Return a node as a constructor may need it: constructed, or else filled with copies."""
@@ -225,7 +231,7 @@ class Construction:
         """Stand for an argument that the file does not hold. A second kind shows what depends on it."""
         self.used_stand_ins = True
         sandbox = self._sandbox = self._sandbox or _sandbox(self.plan)
-        sandbox.charge(torch.Size(shape).numel() * dtype.itemsize)
+        sandbox.budget.charge(math.prod(shape) * dtype.itemsize)
         if not self._other_stand_ins:
             return torch.ones(shape, dtype=dtype, device="cpu")
         values = torch.rand(shape, generator=torch.Generator(), device="cpu")
@@ -245,4 +251,4 @@ def _sandbox(plan: Plan) -> Sandbox:
     graph = plan.graph
     nbytes = sum(block.nbytes for block in graph.blocks)
     meta = any(spec.block == META for spec in graph.tensors)
-    return Sandbox(nbytes, len(graph.nodes) + len(graph.tensors), meta=meta)
+    return Sandbox(Budget(nbytes, len(graph.nodes) + len(graph.blocks)), meta=meta)

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from graphser.errors import RestoreError, Unresolved
-from graphser.libraries.rules import Call, package_of, version_of
+from graphser.libraries.rules import Call, package_of, rules_for, version_of
+from graphser.libraries.trusted import NAMES
 from graphser.recording.members import RECORDING
 from graphser.recording.notes import Recording, note_members
 from graphser.restore.construction import Construction
@@ -15,6 +16,8 @@ from graphser.restore.likeness import Likeness
 from graphser.restore.overriding import overridden
 from graphser.restore.plan import Plan
 from graphser.values.decoder import Decoder
+from graphser.values.names import name_of
+from graphser.values.unfolding import require_modest, require_stored
 
 
 def set_properties(plan: Plan, objects: dict[str, Any]) -> None:
@@ -33,6 +36,9 @@ def set_properties(plan: Plan, objects: dict[str, Any]) -> None:
 
 def _set_property(name: str, obj: Any, key: str, value: Any) -> None:
     descriptor = getattr(type(obj), key)
+    require_modest(value, f"the property {key!r}")
+    if isinstance(value, Tensor) and not value.is_meta:
+        require_stored(value, f"the property {key!r}")
     if not isinstance(descriptor, property) or descriptor.fset:
         descriptor.__set__(obj, value)
     elif not Likeness(exact=True)(now := getattr(obj, key), value):
@@ -40,6 +46,15 @@ def _set_property(name: str, obj: Any, key: str, value: Any) -> None:
             f"{f'{name}.{key}'.lstrip('.')} was saved as {value!r}, but is now a read-only property that gives "
             f"{now!r}. Give it a setter, or load the file with the code that saved it."
         )
+
+
+def apply_rules(obj: Any) -> None:
+    """Run the `on_load` rules. Those beyond what every module has go through attributes."""
+    rules = rules_for(type(obj)).on_load
+    if rules and rules != rules_for(nn.Module).on_load and name_of(type(obj)) in NAMES:
+        require_modest(getattr(obj, "__dict__", None), f"the state of {type(obj).__name__}")
+    for rule in rules:
+        rule(obj)
 
 
 def keep_recordings(built: Construction, decoder: Decoder, broken: set[str]) -> None:
@@ -61,9 +76,7 @@ def keep_recordings(built: Construction, decoder: Decoder, broken: set[str]) -> 
     for name in noted:
         children = nodes[name].children.items()
         replaced = [key for key, child in children if child is not None and child.target_id in plan.overrides]
-        vars(built.objects[name])[RECORDING].made.update(
-            dict.fromkeys([*nodes[name].deleted, *replaced], -1)
-        )
+        vars(built.objects[name])[RECORDING].made.update(dict.fromkeys([*nodes[name].deleted, *replaced], -1))
 
 
 def _call(plan: Plan, name: str, decoder: Decoder) -> Call | None:

@@ -24,8 +24,8 @@ def key(plan: Plan, name: str) -> Hashable:
     return (
         node.cls,
         init,
-        _outline(plan.graph, node.args, 4),
-        node.kwargs and _outline(plan.graph, node.kwargs, 4) or (),
+        _outline(plan.graph, node.args, 4, {}),
+        node.kwargs and _outline(plan.graph, node.kwargs, 4, {}) or (),
     )
 
 
@@ -35,17 +35,22 @@ def remember(call: Hashable, made: frozenset[str]) -> None:
     MADE[call] = made
 
 
-def _outline(graph: Graph, term: Term, depth: int) -> Hashable:
-    """Modules count by their class and tensors by their shape."""
+def _outline(graph: Graph, term: Term, depth: int, met: dict[int, int]) -> Hashable:
+    """Modules count by their class, tensors by their shape, and a value met before by its turn."""
     kind = type(term)
     if kind is NodePointer:
         return graph.nodes[term.target_id].cls
     if kind is TensorRef or kind is ParamPointer:
         return tensor_info(graph, term)
     if kind is ValueRef:
-        return _outline(graph, graph.values[term], depth - 1) if depth > 0 else object()
+        if term in met:
+            return ValueRef, met[term]
+        met[term] = len(met)
+        return _outline(graph, graph.values[term], depth - 1, met) if depth > 0 else object()
     if kind is tuple and ATOMS.issuperset(map(type, term)):
         return term
     if isinstance(term, dict):
-        return tuple([(key, _outline(graph, item, depth)) for key, item in term.items()])
-    return tuple([_outline(graph, item, depth) for item in term]) if isinstance(term, tuple | list) else term
+        return tuple([(key, _outline(graph, item, depth, met)) for key, item in term.items()])
+    if isinstance(term, tuple | list):
+        return tuple([_outline(graph, item, depth, met) for item in term])
+    return term

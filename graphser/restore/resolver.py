@@ -1,16 +1,18 @@
 """The one place where a name from a file is renamed, audited, and turned into an object."""
 
+import contextlib
 import importlib
 import types
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from graphser.errors import RestoreError, Unresolved, UntrustedError, suggest
+from graphser.errors import FormatError, RestoreError, Unresolved, UntrustedError, suggest
 from graphser.graph import Name
 from graphser.libraries import trusted
 from graphser.restore.trust import Trust, dotted
 from graphser.values.inner import enclosing_parts
 from graphser.values.names import MISSING, is_obtainable, walk
+from graphser.values.unfolding import require_modest
 
 # Refused whatever is trusted: a file never unpickles, nor runs text as code.
 _NEVER = Trust(
@@ -47,6 +49,25 @@ class Resolver:
             raise UntrustedError(f"The file names {', '.join(never)}. graphser never unpickles or runs text.")
         if missing := [name for name in trusted.untrusted(*groups) if not self.trust.covers(name)]:
             raise _untrusted(missing)
+        if dunders := sorted(name for name in groups[0] if "<" not in name and not is_obtainable(name)):
+            raise UntrustedError(f"The file names {dunders[0]}, but may not obtain a dunder attribute.")
+        for name in sorted(name for name in names if not self.is_stock(name) and "<" not in name):
+            with contextlib.suppress(Unresolved):  # what a package only imports is refused before any call
+                self.resolve(name)
+
+    def is_stock(self, name: Name) -> bool:
+        """Tell whether any file may use this name."""
+        return self.renamed(name) in trusted.NAMES
+
+    def check_call(self, name: Name, args: Any) -> None:
+        """The default table's constructors get plain data, and nothing vast."""
+        if type(args) is not tuple:
+            raise FormatError(f"The file calls {name} with arguments that are not a tuple.")
+        if self.is_stock(name):
+            require_modest(args, f"an argument of {name}")
+            spelled = name == "fractions.Fraction" and {*map(type, args)} - {int}  # such as "1e999999999"
+            if spelled or any(map(callable, args)):
+                raise FormatError(f"The file calls {name} with arguments that no saved value has.")
 
     def renamed(self, name: Name) -> Name:
         """Apply the longest matching entry of `rename`."""

@@ -14,17 +14,19 @@ def replacing(path: str, *, durable: bool) -> Iterator[IO[bytes]]:
     folder = os.path.dirname(path)
     temporary = os.path.join(folder, f".{os.path.basename(path)[:40]}.{os.urandom(8).hex()}.tmp")
     try:
-        mode = stat.S_IMODE(os.stat(path).st_mode)
+        old = os.stat(path)
     except FileNotFoundError:
-        mode = None
+        old = None
 
     def create(name: str, flags: int) -> int:
-        return os.open(name, flags, 0o666 if mode is None else mode)  # never more open than the old file
+        return os.open(
+            name, flags, 0o666 if old is None else old.st_mode & 0o700
+        )  # private until it is its like
 
     try:
         with open(temporary, "xb", buffering=1 << 18, opener=create) as file:
-            if mode is not None:
-                os.chmod(temporary, mode)
+            if old is not None:
+                _inherit(temporary, old)
             yield file
             file.flush()
             if durable:
@@ -36,6 +38,16 @@ def replacing(path: str, *, durable: bool) -> Iterator[IO[bytes]]:
         raise
     if durable:
         sync_folder(folder)
+
+
+def _inherit(path: str, old: os.stat_result) -> None:
+    """Give a file the group, owner and mode of the old one, as far as this user and file system may."""
+    if hasattr(os, "chown"):
+        for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+            with contextlib.suppress(OSError):
+                os.chown(path, owner, group)
+    with contextlib.suppress(OSError):
+        os.chmod(path, stat.S_IMODE(old.st_mode))
 
 
 def sync_folder(folder: str) -> None:

@@ -11,6 +11,9 @@ _SIGNATURES = [
     (b"PK\x03\x04", f"is a zip archive, as torch.save writes. {_FROM_TORCH}"),
     *[(bytes([0x80, n]), f"is a pickle, or a file of an old torch.save. {_FROM_TORCH}") for n in range(2, 6)],
     (b"\x1f\x8b", "is compressed with gzip. Unpack it first, or pass gzip.open(path)."),
+    (b"BZh", "is compressed with bzip2. Unpack it first."),
+    (b"\xfd7zXZ", "is compressed with xz. Unpack it first."),
+    (b"\x28\xb5\x2f\xfd", "is compressed with zstd. Unpack it first."),
     (b"version https://git-lfs", "is a Git LFS pointer, not the model. Fetch it with `git lfs pull`."),
 ]
 

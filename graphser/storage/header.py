@@ -11,7 +11,7 @@ from xxhash import xxh3_64_digest
 from graphser.errors import FormatError, SaveError
 from graphser.graph import CHUNK, Block
 from graphser.graph.blocks import DTYPES
-from graphser.graph.limits import MAX_HEADER
+from graphser.graph.limits import MAX_DIMENSIONS, MAX_HEADER
 
 FORMAT = 1
 ALIGNMENT = 64
@@ -104,7 +104,7 @@ def _blocks(entries: dict[str, dict]) -> tuple[list[Block], list[int]]:
     for key, entry in entries.items():
         kind = entry["dtype"], tuple(entry["shape"])
         if kind not in sizes:
-            if not all(type(n) is int and 0 <= n < 2**63 for n in kind[1]) or len(kind[1]) > 64:
+            if not all(type(n) is int and 0 <= n < 2**63 for n in kind[1]) or len(kind[1]) > MAX_DIMENSIONS:
                 raise ValueError(f"{key!r} has a bad shape")
             sizes[kind] = math.prod(kind[1]) * DTYPES[kind[0]][1]
         start, end = entry["data_offsets"]

@@ -1,22 +1,45 @@
 """Checks that the parts of an unpacked graph fit together, so that later steps can rely on them."""
 
+import gc
+from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from typing import Any
 
 from graphser.errors import FormatError
-from graphser.graph import Graph, Name, NodePointer, ParamPointer, TensorRef, ValueRef, View
+from graphser.graph import Graph, Name, NodePointer, ParamPointer, TensorRef, ValueRef, View, limits
 from graphser.graph.blocks import STAND_IN
-from graphser.graph.limits import MAX_NODES
-from graphser.graph.terms import is_dunder, references
+from graphser.graph.graph import within
+from graphser.graph.terms import ATOMS, is_dunder, references
 
 _NONE = type(None)
 _CHILDREN = {NodePointer, _NONE}
 _TENSORS = {TensorRef, ValueRef, ParamPointer, _NONE}
+_CONTAINERS = {tuple, list, dict, OrderedDict}
+_TERMS = {*ATOMS, *_CONTAINERS, *_TENSORS, bytes, Name, NodePointer}
+_TABLES = {"_parameters", "_buffers", "_modules"}
+_FRAMING = 8  # levels that the layout of a graph adds around a term
 
 
 def require(condition: object, problem: str) -> None:
     if not condition:
         raise FormatError(f"The graph is malformed: {problem}. Get an undamaged copy of it.")
+
+
+def validate_fields(fields: dict[str, Any], size: int) -> None:
+    """Bound what was unpacked from `size` bytes, before anything recurses into it or copies from it."""
+    level: list[Any] = [fields]
+    for _ in range(limits.MAX_INLINE + _FRAMING):
+        items = gc.get_referents(*level)  # all that these containers hold, at the speed of C
+        require(_TERMS.issuperset(map(type, items)), "it holds something that is not a stored value")
+        level = [item for item in items if type(item) in _CONTAINERS]
+    require(not level, f"it nests containers in place more than {limits.MAX_INLINE} deep")
+    require(len(fields["nodes"]) <= limits.MAX_NODES, f"it has more than {limits.MAX_NODES:,} nodes")
+    members = [len(form[2]) + len(form[3]) for form in fields["forms"]]
+    require(
+        sum(members[node[1]] for node in fields["nodes"])
+        <= limits.MEMBERS_ALLOWED + limits.MEMBERS_PER_BYTE * size,
+        "its nodes have far more attributes than it stores",
+    )
 
 
 def validate_form(form: tuple[Any, ...]) -> None:
@@ -26,6 +49,7 @@ def validate_form(form: tuple[Any, ...]) -> None:
     keys = [*attributes, *parameters, *buffers, *children, *skipped, *shadowed]
     require(_all(str, [*keys, *kwargs, *(deleted or ())]), "a member's name is not text")
     require(not any(map(is_dunder, keys)), "it sets a dunder attribute")
+    require(_TABLES.isdisjoint(attributes), "an attribute takes the place of a node's members")
 
 
 def validate(
@@ -36,7 +60,7 @@ def validate(
     value_refs: Collection[int],
 ) -> None:
     nodes = graph.nodes
-    require(len(nodes) <= MAX_NODES, f"it has more than {MAX_NODES:,} nodes")
+    require(all(map(str.isprintable, graph.names)), "a class or function has control characters in its name")
     require(_all(str, nodes), "a node's name is not text")
     for name in {pointer.target_id for pointer in node_pointers} - nodes.keys():
         require(False, f"a pointer to the node {name!r} dangles")
@@ -52,6 +76,17 @@ def validate(
     require(type(graph.metadata) is dict and not list(references(graph.metadata)), "bad metadata")
     require(_all(str, [*graph.versions, *graph.versions.values()]), "a version is not text")
     _validate_tensors(graph)
+    if not all(node.held for node in nodes.values()):
+        _validate_held(graph)
+
+
+def _validate_held(graph: Graph) -> None:
+    """A node that is only an argument is not checked as the model's nodes are, so the model may not hold it."""
+    nodes = graph.nodes
+    states = [(n.children, n.parameters, n.buffers, n.attributes) for n in nodes.values() if n.held]
+    for term in within(graph, (graph.root, states)):
+        if type(term) is NodePointer and not nodes[term.target_id].held:
+            require(False, f"the model holds {term.target_id!r}, which is marked as a mere argument")
 
 
 def _validate_tensors(graph: Graph) -> None:
@@ -62,6 +97,11 @@ def _validate_tensors(graph: Graph) -> None:
             require(False, "a tensor has no block")
         if view is not None:
             require(_well_formed(view), "a tensor has a bad shape or strides")
+    for entry in graph.values:
+        if entry[0] == "tensor":
+            _, dtype, shape, trains, _, values, *_ = entry
+            fits = type(shape) is tuple and type(trains) is bool and type(values) is tuple
+            require(fits and _well_formed(View(dtype, shape, shape, 0)), "a tensor has a bad shape")
     pooled = [index for pool in graph.pools for index in pool]
     require(_all(int, pooled) and all(0 <= index < count for index in pooled), "a pool has no block")
     require(len(set(pooled)) == len(pooled), "a block lies in two pools")
@@ -71,7 +111,8 @@ def _well_formed(view: View) -> bool:
     numbers = [*view.shape, *view.stride, view.offset]
     return (
         type(view.dtype) is str
-        and len(view.shape) == len(view.stride)
+        and type(view.shape) is type(view.stride) is tuple
+        and len(view.shape) == len(view.stride) <= limits.MAX_DIMENSIONS
         and _all(int, numbers)
         and all(0 <= number < 2**63 for number in numbers)
     )

@@ -1,6 +1,7 @@
 """NumPy's arrays, scalars and dtypes, and bytes. Their contents travel as pinned tensors."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from graphser.values.codecs import decodes, encodes
 from graphser.values.decoder import Decoder
 from graphser.values.encoder import Encoder
 from graphser.values.tensors import add
+from graphser.values.unfolding import require_modest
 
 Entry = tuple[Term, ...]
 _SHORT = 1024  # bytes that may lie in the header
@@ -49,7 +51,9 @@ def encode_dtype(encoder: Encoder, dtype: np.dtype[Any]) -> Entry:
 
 @decodes("dtype")
 def decode_dtype(decoder: Decoder, description: Term) -> np.dtype[Any]:
-    return npy.descr_to_dtype(decoder.decode(description))
+    described = decoder.decode(description)
+    require_modest(described, "a NumPy dtype")
+    return npy.descr_to_dtype(described)
 
 
 def _describe(encoder: Encoder, dtype: np.dtype[Any]) -> Term:
@@ -114,7 +118,7 @@ def decode_records(
 
 @decodes("objects")
 def decode_objects(decoder: Decoder, shape: tuple[int, ...], *items: Term) -> np.ndarray:
-    if math.prod(shape) != len(items):
+    if math.prod(map(operator.index, shape)) != len(items):
         raise FormatError("The file holds an array of objects that does not fit its shape.")
     array = decoder.remember(np.empty(shape, object))
     flat = array.reshape(-1)

@@ -10,6 +10,7 @@ from graphser.values.codecs import decodes, encodes
 from graphser.values.decoder import Decoder
 from graphser.values.encoder import Encoder
 from graphser.values.objects import set_attributes
+from graphser.values.unfolding import hashable
 
 Entry = tuple[Term, ...]
 
@@ -105,13 +106,13 @@ def encode_set(encoder: Encoder, value: set[Any] | frozenset[Any]) -> Entry:
 @decodes("set")
 def decode_set(decoder: Decoder, *items: Term) -> set[Any]:
     value = decoder.remember(set())
-    value.update(decoder.each(items))
+    value.update(hashable(decoder.each(items)))
     return value
 
 
 @decodes("frozenset")
 def decode_frozenset(decoder: Decoder, *items: Term) -> frozenset[Any]:
-    return frozenset(decoder.each(items))
+    return frozenset(hashable(decoder.each(items)))
 
 
 @encodes(weakref.ref)

@@ -14,6 +14,7 @@ from graphser.graph.terms import ATOMS
 from graphser.values.codecs import DECODERS
 from graphser.values.loading import TensorStore
 from graphser.values.stack import LEVELS_PER_STACK, on_fresh_stack
+from graphser.values.unfolding import hashable
 
 _DEEPEST = 4 * MAX_NESTING  # a constructor's argument may be a module that has arguments in turn
 
@@ -26,6 +27,10 @@ class Names(Protocol):
     def resolve_callable(self, name: Name) -> Any: ...
 
     def resolve_enclosing(self, name: Name) -> Any: ...
+
+    def check_call(self, name: Name, args: Any) -> None: ...
+
+    def is_stock(self, name: Name) -> bool: ...
 
 
 class Decoder:
@@ -62,8 +67,8 @@ class Decoder:
         return [term if type(term) in ATOMS else self.decode(term) for term in terms]
 
     def pairs(self, terms: tuple[Term, ...]) -> Iterable[tuple[Any, Any]]:
-        values = iter(self.each(terms))
-        return zip(values, values, strict=True)
+        values = self.each(terms)
+        return zip(hashable(values[::2]), values[1::2], strict=True)
 
     def remember(self, value: Any) -> Any:
         """Announce the value being decoded before it is filled, so that it may hold itself."""
@@ -93,7 +98,7 @@ class Decoder:
         if kind is tuple or kind is list:
             return kind(self.each(term))
         if kind is dict or kind is OrderedDict:
-            return kind(zip(self.each(term), self.each(term.values())))
+            return kind(zip(hashable(self.each(term)), self.each(term.values())))
         raise FormatError(f"The graph holds a {kind.__name__}, which is not a stored value.")
 
     def _entry(self, ref: ValueRef) -> Any:

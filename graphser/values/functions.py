@@ -126,9 +126,10 @@ def encode_partial(encoder: Encoder, value: functools.partial[Any]) -> Entry:
 
 @decodes("partial")
 def decode_partial(decoder: Decoder, function: Term, args: Term, keywords: Any, *decoration: Term) -> Any:
-    value = functools.partial(
-        decoder.decode(function), *decoder.decode(args), **dict(decoder.pairs(keywords))
-    )
+    given = decoder.decode(args)
+    if type(given) is not tuple:
+        raise FormatError("The file holds a partial whose arguments are not a tuple.")
+    value = functools.partial(decoder.decode(function), *given, **dict(decoder.pairs(keywords)))
     return _decorate(decoder, decoder.remember(value), *decoration)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from graphser.errors import FormatError, GraphserError
 from graphser.graph import Graph, TensorRef, Term
 from graphser.graph.graph import owned, tensor_info
 from graphser.values.decoder import Decoder
@@ -34,7 +35,16 @@ class NodeValues(Mapping[str, dict[str, Tensor]]):
 
 def read_tensor(graph: Graph, term: Term) -> Tensor:
     """Read the values of a term that `tensor_info` describes, as a plain tensor."""
-    term, store = owned(graph, term), TensorStore(graph, Placement())
+    try:
+        return _read(graph, owned(graph, term))
+    except GraphserError:
+        raise
+    except Exception as error:
+        raise FormatError(f"The file holds a malformed tensor ({error!r}). Get an undamaged copy.") from error
+
+
+def _read(graph: Graph, term: Term) -> Tensor:
+    store = TensorStore(graph, Placement())
     if type(term) is TensorRef:
         return store.get(term).detach()
     _, _, shape, _, _, values, *_ = graph.values[term]

@@ -79,7 +79,7 @@ class TensorStore:
             data = self._valueless(block, view) if block < 0 else self._viewed(block, flags, view)
         if self.placement.moves and block != STAND_IN:
             device, dtype = self.placement.of(data.dtype, flags)
-            data = data.to(data.device if block == META else device, dtype)
+            data = _moved(data, data.device if block == META else device, dtype)
         trains = bool(flags & REQUIRES_GRAD)
         tensor = Tensor._make_subclass(Parameter if flags & PARAMETER else Tensor, data, trains)
         if ref in self.reuse:
@@ -153,6 +153,13 @@ class TensorStore:
                 memory, dtype=TORCH_DTYPES[code], count=math.prod(shape), offset=offsets[index]
             )
             self._bases[index] = flat.view(shape)
+
+
+def _moved(data: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """An expanded tensor stays expanded, where `to` would write out every element."""
+    if data.is_contiguous() or data.numel() <= (span := geometry.extent(data.shape, data.stride())):
+        return data.to(device, dtype)
+    return data.as_strided((span,), (1,)).to(device, dtype).as_strided(data.shape, data.stride())
 
 
 def _convert_into(flat: Tensor, stored: torch.dtype, at: int, chunk: Buffer) -> None:

@@ -15,6 +15,7 @@ from graphser.values.codecs import decodes, encodes
 from graphser.values.decoder import Decoder
 from graphser.values.encoder import Encoder
 from graphser.values.names import name_of
+from graphser.values.unfolding import require_modest
 
 Entry = tuple[Term, ...]
 _NEVER = {
@@ -87,18 +88,25 @@ def refuse_dunders(keys: Iterable[str]) -> None:
 @decodes("object")
 def decode_object(decoder: Decoder, name: Name, args: Term, *contents: Term) -> Any:
     cls = _plain_class(decoder.names.resolve(name), name)
-    return _fill(decoder, cls.__new__(cls), *contents)
+    return _fill(decoder, name, cls.__new__(cls), *contents)
 
 
 @decodes("new")
 def decode_new(decoder: Decoder, name: Name, args: Term, *contents: Term) -> Any:
     cls = _plain_class(decoder.names.resolve_callable(name), name)
-    return _fill(decoder, cls.__new__(cls, *decoder.decode(args)), *contents)
+    return _fill(decoder, name, cls.__new__(cls, *_arguments(decoder, name, args)), *contents)
 
 
 @decodes("call")
 def decode_call(decoder: Decoder, name: Name, args: Term, *contents: Term) -> Any:
-    return _fill(decoder, decoder.names.resolve_callable(name)(*decoder.decode(args)), *contents)
+    build = decoder.names.resolve_callable(name)
+    return _fill(decoder, name, build(*_arguments(decoder, name, args)), *contents)
+
+
+def _arguments(decoder: Decoder, name: Name, term: Term) -> tuple[Any, ...]:
+    args = decoder.decode(term)
+    decoder.names.check_call(name, args)
+    return args
 
 
 def _plain_class(cls: Any, name: Name) -> Any:
@@ -107,7 +115,9 @@ def _plain_class(cls: Any, name: Name) -> Any:
     return cls
 
 
-def _fill(decoder: Decoder, obj: Any, state: Term, items: tuple[Term, ...], pairs: tuple[Term, ...]) -> Any:
+def _fill(
+    decoder: Decoder, name: Name, obj: Any, state: Term, items: tuple[Term, ...], pairs: tuple[Term, ...]
+) -> Any:
     decoder.remember(obj)
     if (state is not None or items or pairs) and isinstance(
         obj, type | types.FunctionType | types.ModuleType
@@ -118,17 +128,23 @@ def _fill(decoder: Decoder, obj: Any, state: Term, items: tuple[Term, ...], pair
     for key, value in decoder.pairs(pairs):
         obj[key] = value
     if state is not None:
-        _set_state(obj, decoder.decode(state))
+        _set_state(obj, decoder.decode(state), stock=decoder.names.is_stock(name))
     decoder.objects.append(obj)
     return obj
 
 
-def _set_state(obj: Any, state: Any) -> None:
+def _set_state(obj: Any, state: Any, *, stock: bool) -> None:
+    """A user's class may give itself dunder attributes. None that is `stock`, in the default table, does."""
     if hasattr(obj, "__setstate__"):
+        if stock:
+            require_modest(state, f"the state of {type(obj).__name__}")
         obj.__setstate__(state)
-        _check_keys(getattr(obj, "__dict__", {}).keys() & state if type(state) is dict else ())
+        keys = getattr(obj, "__dict__", {}).keys()
+        _check_keys(keys if stock else keys & state if isinstance(state, dict) else ())
         return
     attributes, slots = state if type(state) is tuple else (state, {})
+    if not (isinstance(attributes, dict | None) and isinstance(slots, dict)):
+        raise FormatError(f"The file gives a {type(obj).__name__} attributes that are not a dict.")
     if attributes:
         set_attributes(obj, attributes)
     _check_keys(slots)
@@ -147,5 +163,7 @@ def set_attributes(obj: Any, attributes: dict[str, Any]) -> None:
 
 def _check_keys(keys: Any) -> None:
     for key in keys:
-        if type(key) is not str or is_dunder(key):
+        if type(key) is not str:
+            raise FormatError(f"The file names an attribute with a {type(key).__name__}, which is not text.")
+        if is_dunder(key):
             raise FormatError(f"The file tries to set the attribute {key!r}, which is never allowed.")

@@ -8,8 +8,9 @@ import torch
 from gpytorch.mlls import InducingPointKernelAddedLossTerm
 from gpytorch.mlls.kl_gaussian_added_loss_term import KLGaussianAddedLossTerm
 from gpytorch.utils.nearest_neighbors import NNUtil
+from gpytorch.utils.quadrature import GaussHermiteQuadrature1D
 
-from graphser.libraries.rules import on_change, on_load, on_save
+from graphser.libraries.rules import Call, costs, on_change, on_load, on_save
 from graphser.libraries.torch.state import require_tensor
 
 _EMPTIED = "prediction_strategy", "distance_module"
@@ -59,7 +60,9 @@ def store_priors_by_name(module: gpytorch.Module, state: dict[str, Any]) -> None
 
 @on_load(gpytorch.Module)
 def register_priors_by_name(module: gpytorch.Module) -> None:
-    priors = vars(module).get("_priors", {})
+    if not (priors := vars(module).get("_priors")):
+        return
+    priors = vars(module)["_priors"] = dict(priors)  # nothing else in the file may get at the functions
     for key, (prior, getter, setter) in priors.items():
         by_name = isinstance(getter, str)
         for name in [getter] if by_name else _looked_up_by(getter) + _looked_up_by(setter):
@@ -69,6 +72,13 @@ def register_priors_by_name(module: gpytorch.Module) -> None:
             vars(spare).setdefault(getter, None)
             spare.register_prior("by name", prior, getter)
             priors[key] = spare._priors["by name"]
+
+
+@costs(GaussHermiteQuadrature1D)
+def size_of_companion_matrix(quadrature: GaussHermiteQuadrature1D, call: Call) -> int:
+    """NumPy finds the locations as its eigenvalues, which takes a few copies of it."""
+    count = call.args[0] if call.args else call.kwargs.get("num_locs")
+    return 0 if count is None else 32 * int(count) ** 2
 
 
 @on_save(NNUtil)

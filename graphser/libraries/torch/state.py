@@ -79,6 +79,16 @@ def check_hooks_name_tensors(module: nn.Module) -> None:
             require_tensor(module, name, f"A {type(hook).__name__} hook")
 
 
+@on_load(prune.BasePruningMethod, WeightNorm, SpectralNorm)
+def check_hook_name(hook: Any) -> None:
+    """A file may put such a hook anywhere, not only where the check above finds it."""
+    name = vars(hook).get("_tensor_name", ""), vars(hook).get("name", "")
+    if any(type(each) is not str or is_dunder(each) for each in name):
+        raise FormatError(f"A {type(hook).__name__} hook in the file names something that is not a tensor.")
+
+
 def require_tensor(module: nn.Module, name: Any, user: str) -> None:
-    if not (type(name) is str and not is_dunder(name) and torch.is_tensor(getattr(module, name, None))):
+    if type(name) is not str:
+        raise FormatError(f"{user} in the file names a {type(name).__name__}, which is not a tensor's name.")
+    if is_dunder(name) or not torch.is_tensor(getattr(module, name, None)):
         raise FormatError(f"{user} in the file names {name!r}, which is not a tensor of its module.")
