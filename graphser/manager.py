@@ -1,6 +1,7 @@
 """The `GraphManager`, after that of ELEKTRONN2."""
 
 import contextlib
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -10,9 +11,11 @@ from torch import nn
 
 from graphser import api
 from graphser.capture import Walker
+from graphser.capture.nodes import recorded_call
 from graphser.errors import GraphserError, suggest
-from graphser.graph import Graph, NodeDescriptor
+from graphser.graph import Graph, NodeDescriptor, NodePointer
 from graphser.graph.graph import pointees
+from graphser.graph.parts import entries
 from graphser.libraries.rules import Call, rules_for
 from graphser.network.split import Split
 from graphser.network.steps import unused_name
@@ -52,7 +55,6 @@ class GraphManager:
         nodes = self.nodes
         if not isinstance(key, str):
             return list(nodes.values())[key]
-        nodes = {name: self._candidates[module] for module, name in self._names.items()} | nodes
         if key not in nodes:
             raise KeyError(f"There is no node {key!r}. {suggest(key, nodes)}")
         return nodes[key]
@@ -60,11 +62,11 @@ class GraphManager:
     @property
     def nodes(self) -> dict[str, nn.Module]:
         """The live modules, by name."""
-        return _walked(self._root())[0].objects
+        return self._walked(self._root())[0].objects
 
     @property
     def node_descriptors(self) -> dict[str, NodeDescriptor]:
-        return _walked(self._root())[1].nodes
+        return self._walked(self._root())[1].nodes
 
     @property
     def node_count(self) -> int:
@@ -73,7 +75,7 @@ class GraphManager:
     @property
     def sources(self) -> list[nn.Module]:
         """The modules that hold no other."""
-        walker, graph = _walked(self._root())
+        walker, graph = self._walked(self._root())
         return [module for name, module in walker.objects.items() if not pointees(graph, name)]
 
     @property
@@ -91,13 +93,14 @@ class GraphManager:
     def register_node(
         self, module: nn.Module, name: str, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> None:
-        """Add a module that was built by `type(module)(*args, **kwargs)`. If it is outermost, it has this name."""
+        """Add, under this name, a module that was built by `type(module)(*args, **kwargs)`."""
         if not isinstance(module, nn.Module):
             raise GraphserError(f"register_node takes a torch.nn.Module, not a {type(module).__name__}.")
         if any(taken == name and key != id(module) for key, taken in self._names.items()):
             raise GraphserError(f"Another node is named {name!r}. Choose another name, or call reset().")
         cls = rules_for(type(module)).stored_class
-        set_call(module, cls, Call(tuple(args), dict(kwargs or {})))
+        if args or kwargs or (recorded_call(module) is None and _needs_no_arguments(cls)):
+            set_call(module, cls, Call(tuple(args), dict(kwargs or {})))
         self._candidates[id(module)], self._names[id(module)] = module, name
 
     def register_split(
@@ -119,13 +122,15 @@ class GraphManager:
 
     def serialise(self) -> Graph:
         """Return the graph, with a copy of the present values."""
-        return from_bytes(api.dumps(self._root()))
+        return from_bytes(api.dumps(self._walked(self._root(), to_store=True)[1]))
 
     def restore(self, graph: Graph, **options: Any) -> Any:
         """Replace all nodes by those of a graph, and return its root. It takes the options of `load`."""
+        graph = api.inspect(graph)
         root = api.load(graph, **options)
         self.reset()
         self._restored = root
+        self._names = _chosen_names(graph, root) if options.get("only") is None else {}
         return root
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
@@ -165,31 +170,48 @@ class GraphManager:
 
     def _outermost(self) -> list[nn.Module]:
         """Later modules are asked first, since a parent is finished after its children."""
-        restored = self._restored
-        values = (
-            restored.values()
-            if isinstance(restored, dict)
-            else restored
-            if isinstance(restored, list | tuple)
-            else [restored]
-        )
-        candidates = [
-            *(value for value in values if isinstance(value, nn.Module)),
-            *self._candidates.values(),
-        ]
+        candidates = [*_modules_by_key(self._restored).values(), *self._candidates.values()]
         inside: set[int] = set()
         outermost: list[nn.Module] = []
         for module in reversed(candidates):
             # `a + b + c` first makes the sum of a and b, and then takes it apart.
             spent = id(module) in self._by_operator and all(id(p) in inside for p in module.parameters())
             if id(module) not in inside and not spent:
-                walker = _walked(module)[0]
+                walker = self._walked(module)[0]
                 reached = {id(obj) for obj in walker.objects.values()}
                 outermost = [module, *(later for later in outermost if id(later) not in reached)]
                 inside |= reached | walker.memo.keys()
         return outermost
 
+    def _walked(self, root: Any, *, to_store: bool = False) -> tuple[Walker, Graph]:
+        walker = Walker(live=not to_store, lenient=not to_store)
+        walker.chosen = self._names
+        return walker, walker.walk(root)
 
-def _walked(root: Any) -> tuple[Walker, Graph]:
-    walker = Walker(live=True, lenient=True)
-    return walker, walker.walk(root)
+
+def _needs_no_arguments(cls: type) -> bool:
+    parameters = inspect.signature(cls).parameters.values()
+    return all(p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+
+
+def _modules_by_key(root: Any) -> dict[Any, nn.Module]:
+    if not isinstance(root, dict | list | tuple):
+        root = {"": root}
+    pairs = root.items() if isinstance(root, dict) else enumerate(root)
+    return {key: value for key, value in pairs if isinstance(value, nn.Module)}
+
+
+def _chosen_names(graph: Graph, root: Any) -> dict[int, str]:
+    """Find the restored modules whose names are not their paths."""
+    terms = entries(graph) or {"": graph.root}
+    pending = [(str(key), terms.get(key), module) for key, module in _modules_by_key(root).items()]
+    chosen, seen = {}, set()
+    while pending:
+        path, term, module = pending.pop(0)
+        if type(term) is NodePointer and module is not None and (name := term.target_id) not in seen:
+            seen.add(name)
+            if name != path:
+                chosen[id(module)] = name
+            children = graph.nodes[name].children.items()
+            pending[:0] = [(f"{name}.{key}".lstrip("."), t, module._modules.get(key)) for key, t in children]
+    return chosen

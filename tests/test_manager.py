@@ -196,3 +196,16 @@ def test_constructors_run_once_at_load_and_never_at_save(monkeypatch):
     with graphser.GraphManager() as manager:
         graphser.loads(data, trust="zoo")
     assert built == [(3, 2, 2), (2, 3, 2)] and manager.node_count == 0
+
+
+def test_registered_names_are_kept():
+    manager, layer = graphser.GraphManager(), nn.Linear(2, 3)
+    manager.register_node(layer, "fc", (2, 3))
+    assert manager.nodes == {"fc": layer} and manager.node_descriptors["fc"].args == (2, 3)
+    manager.register_node(nn.Sequential(layer, nn.Linear(3, 1)), "net")
+    assert list(manager.nodes) == ["net", "fc", "net.1"]
+    root = manager.restore(manager.serialise(), freeze="fc")
+    assert manager.nodes == {"net": root, "fc": root[0], "net.1": root[1]}
+    assert [p.requires_grad for p in root.parameters()] == [False, False, True, True]
+    with pytest.raises(graphser.GraphserError, match="Another node is named 'fc'"):
+        manager.register_node(nn.ReLU(), "fc")

@@ -183,7 +183,7 @@ def test_register_split():
     manager.register_node(conv, "conv", (3, 8, 3))
     assert manager.register_split("conv", torch.chunk, "halves", (2,), {"dim": 1}) == "halves"
     graph = manager.serialise()
-    assert isinstance(graph.nodes[""], graphser.SplitDescriptor)
+    assert isinstance(graph.nodes["halves"], graphser.SplitDescriptor)
     assert torch.equal(sum(graphser.load(graph)(X)), halves_by_hand(X, conv.weight, conv.bias))
 
 

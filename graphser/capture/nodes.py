@@ -62,6 +62,7 @@ def _stored_state(obj: Any, rules: Rules) -> dict[str, Any]:
     for slot in copyreg._slotnames(type(obj)) if hasattr(type(obj), "__slots__") else ():  # type: ignore[attr-defined]
         with contextlib.suppress(AttributeError):
             state[slot] = getattr(obj, slot)
+    state.pop("__orig_class__", None)  # what typing notes on an instance of Generic[T]
     for rule in rules.on_save:
         rule(obj, state)
     return state

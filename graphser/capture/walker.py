@@ -38,6 +38,7 @@ class Walker(Encoder):
         super().__init__(live=live)
         self.lenient = lenient  # only to look at the nodes: what cannot be stored is passed over
         self.skipping = Skipping(skip)
+        self.chosen: Mapping[int, str] = {}  # by id: the names that were given to `register_node`
         self.objects: dict[str, Any] = {}  # every node that has a name
         self.nodes: dict[str, NodeDescriptor] = {}
         self.waiting: list[str] = []  # named, in order; those beyond `len(nodes)` are not yet described
@@ -174,6 +175,7 @@ class Walker(Encoder):
             name, obj = pending.pop()
             if id(obj) in self.memo:
                 continue
+            name = self.chosen.get(id(obj), name)
             while name in self.objects:
                 name += "'"
             self.objects[name], self.memo[id(obj)] = obj, NodePointer(name)
