@@ -5,7 +5,7 @@ from typing import Any
 from graphser.libraries.rules import on_load, on_save, unwraps
 
 _OF_THE_RUN = "_trainer", "_fabric", "_device_mesh", "_current_fx_name", "_metric_attributes", "_compiler_ctx"
-_COMPILED = "forward", "training_step", "validation_step", "test_step", "predict_step"
+_REDIRECTED = "forward", "training_step", "validation_step", "test_step", "predict_step"
 
 
 def state_rules(module_class: type, fabric_wrapper: type) -> None:
@@ -17,9 +17,11 @@ def state_rules(module_class: type, fabric_wrapper: type) -> None:
 
 def leave_out_the_run(module: Any, state: dict[str, Any]) -> None:
     """The trainer holds loggers, data and processes, and attaches itself again in the next run."""
-    if state.get("_compiler_ctx"):
-        for name in _COMPILED:
-            state.pop(name, None)
+    for name in state.keys() & _REDIRECTED:  # a strategy leaves the class's own method on the instance
+        if state.get("_compiler_ctx") or getattr(state[name], "__func__", None) is getattr(
+            type(module), name
+        ):
+            del state[name]
     state.update({name: None for name in _OF_THE_RUN if name in state})
     if "_fabric_optimizers" in state:
         state["_fabric_optimizers"] = []

@@ -17,6 +17,10 @@ from graphser.pickling.stand_ins import Substitution
 from graphser.recording.members import descendants
 
 M = TypeVar("M", bound=nn.Module)
+_IN_C = (
+    torch.jit.ScriptModule,
+    nn.parallel.DistributedDataParallel,
+)  # as quantized layers, they see to themselves
 
 
 def portable(model: M) -> M:
@@ -39,8 +43,7 @@ def _equip(module: nn.Module) -> None:
     """pickle and `copy` look these methods up on the instance, so its class stays as it is."""
     cls = rules_for(type(module)).stored_class
     reduces_itself = cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__
-    lies_in_c = isinstance(module, torch.jit.ScriptModule) or cls.__module__.startswith("torch.ao.nn")
-    if not (reduces_itself or lies_in_c):
+    if not (reduces_itself or isinstance(module, _IN_C) or cls.__module__.startswith("torch.ao.nn")):
         methods = _Methods(module)
         vars(module).update(__reduce_ex__=methods.reduce, __deepcopy__=methods.deepcopy)
 
@@ -103,7 +106,9 @@ def _fill(module: Any, sent: _State | tuple[Any, list[str]]) -> None:
         module.__class__ = type(sent.module)
     else:
         state, added = sent
-        if type(module).__setstate__ is nn.RNNBase.__setstate__:  # it expects the aliases that a rule rebuilds
+        if (
+            type(module).__setstate__ is nn.RNNBase.__setstate__
+        ):  # it expects the aliases that a rule rebuilds
             vars(module).update(state)
         else:
             module.__setstate__(state)

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from graphser.errors import Unstorable
+from graphser.errors import Unresolved, Unstorable
 from graphser.graph import Name
 from graphser.graph.terms import ATOMS
 from graphser.values import inner
 from graphser.values.names import name_of, walk
+from graphser.values.source_hash import bytecode_hash
 
 Parts = tuple[Any, ...]  # what `__reduce__` returns, with lists in place of its iterators
 _LEFT_ALONE = nn.Module, np.ndarray, type, types.ModuleType, types.BuiltinFunctionType, bytes, bytearray
@@ -29,7 +30,13 @@ class StandIn:
     def __reduce__(self) -> Parts:
         build, args, state, items, pairs = (*self.parts, None, None, None)[:5]
         # Through `call`, since pickle compares the class that `__newobj__` is given with this one.
-        return operator.call, (build, *args), state, iter(items) if items else None, iter(pairs) if pairs else None
+        return (
+            operator.call,
+            (build, *args),
+            state,
+            iter(items) if items else None,
+            iter(pairs) if pairs else None,
+        )
 
 
 class Substitution:
@@ -74,21 +81,24 @@ def _refused_parts(value: Any) -> Parts | None:
         except ValueError:
             return cell, ()
     if isinstance(value, types.MethodType) and not isinstance(value.__self__, type):
-        if getattr(type(value.__self__), getattr(value, "__name__", ""), None) is not value.__func__:
-            return method, (value.__func__, value.__self__)  # pickle would look for it on the class
+        on_class = getattr(type(value.__self__), getattr(value, "__name__", ""), None)  # where pickle looks
+        return None if on_class is value.__func__ else (method, (value.__func__, value.__self__))
     if type(value) is weakref.ref:
         return reference, (value(),)
     return None
 
 
 def _function_parts(value: types.FunctionType) -> Parts | None:
+    """A worker of joblib's has neither a script nor its source, so the script's class is sent along."""
     try:
-        name, digest = inner.identify(value)
-    except Unstorable:
+        if value.__globals__.get("__name__") in ("__main__", "__mp_main__"):
+            name, digest = Name("__main__", value.__code__.co_qualname), bytecode_hash(value.__code__, {})
+            home = vars(sys.modules["__main__"]).get(name.qualname.partition(".")[0])
+            _find(name, digest, home)
+        else:
+            (name, digest), home = inner.identify(value), None
+    except (Unstorable, Unresolved):
         return None  # cloudpickle and `copy` can cope, and pickle says that it cannot
-    # A script's class is sent along, since a worker of joblib's does not import the script.
-    top = inner.enclosing_parts(name.qualname)[:1]
-    home = walk(sys.modules["__main__"], top) if name.module == "__main__" else None
     attributes = vars(value), {key: getattr(value, key) for key in _OF_A_FUNCTION}
     return function, (name.module, name.qualname, digest, home, value.__closure__), attributes
 
@@ -96,15 +106,24 @@ def _function_parts(value: types.FunctionType) -> Parts | None:
 def _own_parts(value: Any) -> Parts:
     try:
         parts = value.__reduce_ex__(4)
-        return () if isinstance(parts, str) or any(parts[5:]) else (*parts[:3], *[[*(i or ())] for i in parts[3:5]])
+        return (
+            ()
+            if isinstance(parts, str) or any(parts[5:])
+            else (*parts[:3], *[[*(i or ())] for i in parts[3:5]])
+        )
     except Exception:  # the caller's pickler may know a way, and otherwise reports it
         return ()
 
 
+def _find(name: Name, digest: str, home: Any) -> inner.Found:
+    parts = inner.enclosing_parts(name.qualname)
+    if name.module == "__main__":
+        return inner.find(walk(home, parts[1:]), name, digest, bytecode_hash)
+    return inner.find(walk(importlib.import_module(name.module), parts), name, digest)
+
+
 def function(module: str, qualname: str, digest: str, home: Any, closure: Any) -> types.FunctionType:
-    parts = inner.enclosing_parts(qualname)
-    enclosing = walk(importlib.import_module(module), parts) if home is None else walk(home, parts[1:])
-    code, namespace = inner.find(enclosing, Name(module, qualname), digest)
+    code, namespace = _find(Name(module, qualname), digest, home)
     return types.FunctionType(code, namespace, closure=closure)
 
 

@@ -111,7 +111,10 @@ def _from_stream(file: Any) -> Graph:
 
 def _open(path: str, label: str) -> IO[bytes]:
     if os.path.isdir(path):
-        raise FormatError(f"{label} is a folder. Give the path of a file that graphser.save wrote.")
+        raise FormatError(
+            f"{label} is a folder. Give the path of a file that graphser.save wrote. "
+            "For a sharded checkpoint, use graphser.distributed.load, or inspect the graph.gser in it."
+        )
     try:
         return open(path, "rb")
     except OSError as error:

@@ -157,7 +157,7 @@ class FileSource(Source):
 
 
 def _in_parallel(work: Callable[[Any], int], jobs: list[Any], threads: int) -> Iterator[int]:
-    if threads < 2:
+    if threads < 2 or not threading.main_thread().is_alive():  # at exit, pools take no more work
         yield from map(work, jobs)
         return
     with ThreadPoolExecutor(threads) as pool:

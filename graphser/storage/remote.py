@@ -1,4 +1,4 @@
-"""Files behind fsspec URLs: ranged reads, uploads that finish or change nothing, and errors without secrets."""
+"""fsspec URLs: ranged reads, uploads that finish or change nothing, and errors without secrets."""
 
 import contextlib
 import io

@@ -48,7 +48,9 @@ def _key(target: Any) -> Hashable:
     target = remote.local_path(target)
     if remote.is_url(target):
         return target
-    return os.path.realpath(os.path.expanduser(target)) if isinstance(target, str | os.PathLike) else id(target)
+    return (
+        os.path.realpath(os.path.expanduser(target)) if isinstance(target, str | os.PathLike) else id(target)
+    )
 
 
 def _wait_for_all() -> None:

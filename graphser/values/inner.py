@@ -41,12 +41,12 @@ def identify(function: types.FunctionType) -> tuple[Name, str]:
     return name, digest
 
 
-def find(enclosing: Any, name: Name, digest: str | None) -> Found:
+def find(enclosing: Any, name: Name, digest: str | None, hashed: Any = source_hash) -> Found:
     """Return the installed code with this name and hash, and its globals."""
     if digest is None and name.module == "<live>":
         return enclosing.__code__, enclosing.__globals__
     for code, namespace in _candidates(enclosing, name):
-        if digest is not None and source_hash(code, namespace) == digest:
+        if digest is not None and hashed(code, namespace) == digest:
             return code, namespace
     raise Unresolved(f"{name} has changed since it was saved, or its source is missing.")
 

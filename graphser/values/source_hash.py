@@ -36,6 +36,11 @@ def source_hash(code: types.CodeType, namespace: dict[str, Any]) -> str | None:
     return _known[code]
 
 
+def bytecode_hash(code: types.CodeType, namespace: dict[str, Any]) -> str:
+    """Return a hash that needs no source, but holds only within one version of Python."""
+    return xxh3_64_hexdigest(ascii(_behaviour(code)).encode())
+
+
 def _definition(code: types.CodeType, source: str) -> ast.AST | None:
     """Match by bytecode, not by position: the file may have been edited since it was imported."""
     try:

@@ -10,7 +10,7 @@ from graphser.libraries.rules import on_save, stored_as
 from graphser.values.hooks import is_hook_table
 
 # By name, since these packages are slow to import.
-_HOMES = tuple(f"torch.distributed.{name}." for name in ("fsdp._fully_shard", "tensor", "_composable"))
+_HOMES = "torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed._composable"
 _FLAGS = "_is_fsdp_managed_module", "_fsdp_use_orig_params", "_distribute_module_applied"
 
 
@@ -42,4 +42,6 @@ def _is_theirs(hook: Any) -> bool:
 
 def _is_wrapped_method(value: Any) -> bool:
     """`register_fsdp_forward_method` makes these."""
-    return inspect.ismethod(value) and getattr(value, "__globals__", {}).get("__name__", "").startswith(_HOMES)
+    return inspect.ismethod(value) and getattr(value, "__globals__", {}).get("__name__", "").startswith(
+        _HOMES
+    )

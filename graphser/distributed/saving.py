@@ -1,0 +1,144 @@
+"""The collective save: the shards go to a fresh folder, and the graph that lists them is committed last."""
+
+import os
+import shutil
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Replicate
+
+from graphser import api
+from graphser.capture import Walker
+from graphser.capture.problems import dotted
+from graphser.capture.replacing import ReplacingWalker
+from graphser.distributed import fsdp, shards
+from graphser.distributed.holders import Holders
+from graphser.distributed.ranks import Ranks
+from graphser.errors import SaveError
+from graphser.graph import Graph
+from graphser.storage import remote
+
+
+def save(
+    obj: Any,
+    target: str | os.PathLike[str],
+    *,
+    metadata: Mapping[Any, Any] | None = None,
+    skip: api.Patterns = (),
+    durable: bool = True,
+    storage_options: dict[str, Any] | None = None,
+) -> None:
+    """As `graphser.save`, but called by every rank. It returns, or raises, on all of them.
+
+    >>> graphser.distributed.save({"model": model, "optimizer": optimizer}, "checkpoint")
+
+    With DTensors the target is a folder, into which each rank writes its shards. Otherwise it is an
+    ordinary file. All that is not sharded, batch-norm statistics included, is rank 0's.
+    """
+    ranks, sharded = Ranks(SaveError), _Sharded()
+    walker = ReplacingWalker(sharded.placeholder, skip=skip)
+    for module in Holders(obj).modules:
+        if isinstance(module, FSDPModule):
+            module.reshard()  # a forward pass may have left its parameters gathered
+    graph = ranks.each(lambda: walker.walk(obj, metadata))
+    sharded.require_same_on_all(ranks)
+    if not sharded.tensors:
+        ranks.first(lambda: api.save(graph, target, durable=durable, storage_options=storage_options))
+        return
+    folder = ranks.first(lambda: shards.fresh_folder(_checkpoint(target)))
+    try:
+        checksums = shards.write(sharded.writable(), folder, ranks)
+    except BaseException:
+        if not ranks.own:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+    manifest = {"folder": folder.name, "checksums": checksums, "dims": sharded.dims()}
+    ranks.first(lambda: _commit(graph, manifest | {"units": fsdp.units(walker.objects)}, folder, durable))
+
+
+def _checkpoint(target: Any) -> Path:
+    target = remote.local_path(target)
+    if remote.is_url(target) or not isinstance(target, str | os.PathLike):
+        raise SaveError(
+            "A sharded model is saved to a folder that all ranks share, not to a URL or a stream."
+        )
+    path = Path(target).expanduser().absolute()
+    if path.is_file():
+        raise SaveError(
+            f"{str(path)!r} is a file, and a sharded model is saved to a folder. Give another name."
+        )
+    if not path.parent.is_dir():
+        raise SaveError(f"The folder {str(path.parent)!r} does not exist. Create it first.")
+    return path
+
+
+def _commit(graph: Graph, manifest: dict[str, Any], folder: Path, durable: bool) -> None:
+    listed = replace(graph, metadata=graph.metadata | {shards.MANIFEST: manifest})
+    api.save(listed, folder.parent / shards.GRAPH, durable=durable)
+    shards.remove_others(folder)
+
+
+class _Sharded:
+    """The DTensors that a walk has met, each under its path."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, DTensor] = {}
+
+    def placeholder(self, walker: Walker, tensor: Tensor) -> Tensor | None:
+        if not isinstance(tensor, DTensor):
+            return None
+        empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        if not walker.only_held:
+            key = dotted(walker.owner, walker.path)
+            while key in self.tensors:
+                key += "'"
+            if tensor.is_meta:
+                raise SaveError(
+                    f"{key} is on the meta device, so it has no values. Initialise the model first."
+                )
+            if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+                warnings.warn(
+                    f"The gradient hooks of {key} are not stored. Add them after loading.", stacklevel=2
+                )
+            self.tensors[key] = tensor
+            setattr(empty, shards.TAG, key)
+        return empty
+
+    def require_same_on_all(self, ranks: Ranks) -> None:
+        first, *others = ranks.gather({(key, tuple(tensor.shape)) for key, tensor in self.tensors.items()})
+        for rank, other in enumerate(others, 1):
+            if other != first:
+                raise SaveError(
+                    f"Ranks 0 and {rank} hold different models: they differ in {min(first ^ other)[0]}. "
+                    "Pass the same model on every rank; the stages of a pipeline are not supported."
+                )
+
+    def dims(self) -> dict[str, int | None]:
+        """For each tensor, a dimension along which it was sharded."""
+        return {
+            key: next((each.dim for each in tensor.placements if hasattr(each, "dim")), None)
+            for key, tensor in self.tensors.items()
+        }
+
+    def writable(self) -> dict[str, Tensor]:
+        """The writer needs contiguous tensors that share no memory, and takes a partial sum as it is."""
+        found: dict[str, Tensor] = {}
+        storages = set()
+        for key, tensor in self.tensors.items():
+            placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
+            values: Any = tensor.detach()
+            if tuple(placements) != tensor.placements:
+                values = values.redistribute(placements=placements)
+            local = values.to_local()
+            if local.untyped_storage().data_ptr() in storages or not local.is_contiguous():
+                own = local.clone(memory_format=torch.contiguous_format)
+                values = DTensor(own, values._spec, requires_grad=False)
+            storages.add(local.untyped_storage().data_ptr())
+            found[key] = values
+        return found

@@ -1,0 +1,145 @@
+"""Lightning checkpoints as graphser files. docs/lightning.md shows the use."""
+
+import contextlib
+import importlib
+import os
+from concurrent.futures import Future
+from typing import Any
+
+from torch import Tensor
+
+from graphser import api
+from graphser.background import save_async
+from graphser.capture import Walker
+from graphser.capture.replacing import ReplacingWalker
+from graphser.errors import GraphserError, SaveError
+from graphser.graph import Graph
+from graphser.graph.parts import entries
+from graphser.storage import locations, remote, turns
+
+__all__ = ["GraphserCheckpoints"]
+
+_MODEL = "model"
+_HANDOVER = ".temp.ckpt"  # in which a spawned process returns the trained weights to its parent
+_SHARDING = {"FSDPStrategy", "XLAFSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
+
+
+def _callback_classes() -> tuple[type, ...]:
+    """Lightning is published under two names, and the Trainer of each accepts only its own callbacks."""
+    found = []
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        with contextlib.suppress(ImportError):
+            found.append(importlib.import_module(package).Callback)
+    if not found:
+        raise ImportError(
+            "graphser.lightning needs Lightning. Install it with: pip install 'graphser[lightning]'"
+        )
+    return tuple(found)
+
+
+class GraphserCheckpoints(*_callback_classes()):  # type: ignore[misc]
+    """Makes the Trainer write and read its checkpoints as graphser files, with the model inside.
+
+    >>> Trainer(callbacks=[GraphserCheckpoints(), ModelCheckpoint("runs", save_last=True)]).fit(module)
+    >>> module = graphser.load("runs/last.ckpt", only="model", trust=[LitNet])
+
+    `skip` names attributes to leave out, such as "model.lock". `trust` is for resuming, and `storage_options`
+    for checkpoints at a URL.
+    """
+
+    def __init__(
+        self, *, trust: Any = (), skip: api.Patterns = (), storage_options: dict[str, Any] | None = None
+    ) -> None:
+        self._trust = list(trust) if isinstance(trust, list | tuple | set | frozenset) else [trust]
+        self._skip = [skip] if isinstance(skip, str) else list(skip)
+        self._storage_options = storage_options
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        strategy = trainer.strategy
+        if _SHARDING & _class_names(strategy):
+            raise GraphserError(
+                f"{type(strategy).__name__} writes checkpoints in a way of its own. Remove "
+                "GraphserCheckpoints; for FSDP2 and DTensor models, call graphser.distributed.save."
+            )
+        strategy.checkpoint_io = _Files(self, pl_module, strategy.checkpoint_io)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if not isinstance(trainer.strategy.checkpoint_io, _Files):  # the parent of spawned processes
+            self.setup(trainer, pl_module, "")
+
+
+class _Files:
+    """A `CheckpointIO` that knows the module."""
+
+    def __init__(self, callback: GraphserCheckpoints, module: Any, replaced: Any) -> None:
+        self._callback, self._module = callback, module
+        ours = isinstance(replaced, _Files)
+        self._of_parent: Any = None if ours else replaced
+        self._in_background: bool = (
+            replaced._in_background if ours else "AsyncCheckpointIO" in _class_names(replaced)
+        )
+        self._saving: list[Future[None]] = []
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        path, handover = os.fspath(path), os.path.basename(path) == _HANDOVER
+        if handover and self._of_parent:  # no callback is set up there, so it reads only what it would write
+            self._of_parent.save_checkpoint(checkpoint, path)
+            self._of_parent.teardown()
+            return
+        local = remote.local_path(path)
+        if not remote.is_url(local):
+            os.makedirs(os.path.dirname(os.path.abspath(os.path.expanduser(local))), exist_ok=True)
+        saved = self._with_model(checkpoint) if "pytorch-lightning_version" in checkpoint else checkpoint
+        options = storage_options or self._callback._storage_options
+        self.teardown()
+        if self._in_background and not handover:
+            self._saving.append(save_async(saved, path, storage_options=options))
+        else:
+            api.save(saved, path, storage_options=options)
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> Any:
+        """The model is left in the file. What the running one is made of needs no trust."""
+        turns.wait_for(path)
+        trust = [*self._callback._trust, *Walker(lenient=True).walk(self._module).untrusted]
+        with locations.opened(path, self._callback._storage_options) as graph:
+            keys = list(entries(graph))
+            only = [key for key in keys if key != _MODEL] if "pytorch-lightning_version" in keys else None
+            if only is None and os.path.basename(path) != _HANDOVER:
+                raise GraphserError(
+                    f"{remote.without_credentials(str(path))!r} is a graphser file, but not a Lightning "
+                    "checkpoint. Load it with graphser.load, and pass the model to the Trainer."
+                )
+            return api.load(graph, only=only, trust=trust)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        self.teardown()  # the checkpoint that takes its place must be whole first
+        path = remote.local_path(os.fspath(path))
+        if remote.is_url(path):
+            remote.remove(path, self._callback._storage_options)
+        else:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(os.path.expanduser(path))
+
+    def teardown(self) -> None:
+        while self._saving:
+            self._saving.pop().result()
+
+    def _with_model(self, checkpoint: dict[str, Any]) -> Graph:
+        """The model gets the checkpoint's weights, which a callback may have exchanged for averaged ones."""
+        if _MODEL in checkpoint:
+            raise SaveError(f"graphser stores the module under {_MODEL!r}. Give your own entry another key.")
+        stored = checkpoint.get("state_dict", {})
+        live = [*self._module.named_parameters(), *self._module.named_buffers()]
+        others = {id(tensor): stored[key] for key, tensor in live if _is_other(stored.get(key), tensor)}
+        walker = ReplacingWalker(lambda walker, tensor: others.get(id(tensor)), skip=self._callback._skip)
+        return walker.walk({_MODEL: self._module, **checkpoint})
+
+
+def _is_other(stored: Any, live: Tensor) -> bool:
+    if type(stored) is not Tensor or stored.is_sparse or live.is_sparse:
+        return False
+    return (stored.shape, stored.dtype) == (live.shape, live.dtype) and stored.data_ptr() != live.data_ptr()
+
+
+def _class_names(obj: Any) -> set[str]:
+    return {cls.__name__ for cls in type(obj).__mro__}
