@@ -1,0 +1,19 @@
+"""`graphser diff`: what differs between two files. The status is that of diff(1)."""
+
+import argparse
+from typing import Any
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser("diff", help="list what differs between two files")
+    parser.add_argument("old")
+    parser.add_argument("new")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from graphser.views.comparing import diff
+
+    if found := diff(args.old, args.new):
+        print(found)
+    return int(bool(found))

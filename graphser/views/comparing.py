@@ -1,0 +1,106 @@
+"""`diff`: what differs between two models."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from graphser.errors import SaveError
+from graphser.graph import Graph, NodeDescriptor
+from graphser.graph.graph import owned
+from graphser.terminal import printable
+from graphser.views import summary
+from graphser.views.changes import ABSENT, Change, Comparison
+from graphser.views.reading import graph_of, is_stored
+
+
+@dataclass(repr=False)
+class Diff:
+    """It is true if anything differs, and prints as one line for each difference."""
+
+    added: dict[str, str] = field(default_factory=dict)  # a node's name, and its call
+    removed: dict[str, str] = field(default_factory=dict)
+    changed: dict[str, Change] = field(default_factory=dict)  # classes, arguments and attributes, by path
+    tensors: dict[str, Change] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return any((self.added, self.removed, self.changed, self.tensors))
+
+    def __repr__(self) -> str:
+        lines = [f"- {name or '(root)'}: {call}" for name, call in self.removed.items()]
+        lines += [f"+ {name or '(root)'}: {call}" for name, call in self.added.items()]
+        lines += [f"~ {path or '(root)'}: {change}" for path, change in (self.changed | self.tensors).items()]
+        return "\n".join(map(printable, lines)) or "No differences."
+
+
+def diff(a: Any, b: Any) -> Diff:
+    """Compare two live models, graphs or files. Nodes are matched by name, and tensors are read one by one.
+
+    >>> graphser.diff("before.gser", model).tensors["fc.weight"].max_abs
+    0.0132
+    """
+    old, new = _graph(a), _graph(b)
+    before, after = ({name: node for name, node in g.nodes.items() if node.held} for g in (old, new))
+    result = Diff(
+        added={name: summary.call_text(new, node) for name, node in after.items() if name not in before},
+        removed={name: summary.call_text(old, node) for name, node in before.items() if name not in after},
+    )
+    comparison = Comparison(old, new)
+    found = [pair for name in before if name in after for pair in _node_changes(comparison, name)]
+    found += comparison.changes("", old.root, new.root)
+    found += (
+        comparison.changes("(metadata)", old.metadata, new.metadata) if is_stored(a) and is_stored(b) else ()
+    )
+    for path, change in found:
+        (result.tensors if change.is_tensor else result.changed)[path.lstrip(".")] = change
+    return result
+
+
+def _graph(source: Any) -> Graph:
+    """A live model is described as `save` would do it if that works, so that it equals its file."""
+    if not is_stored(source) and (hasattr(source, "state_dict") or isinstance(source, dict | list | tuple)):
+        from graphser.capture import capture
+
+        with contextlib.suppress(SaveError):
+            return capture(source)
+    return graph_of(source)
+
+
+def _node_changes(comparison: Comparison, name: str) -> Iterator[tuple[str, Change]]:
+    graphs = old, new = comparison.old, comparison.new
+    a, b = old.nodes[name], new.nodes[name]
+    calls = Change(summary.call_text(old, a), summary.call_text(new, b))
+    if a.cls != b.cls:
+        yield name, Change(a.cls, b.cls) if calls.old == calls.new else calls
+    elif a.origin == b.origin and calls.old != calls.new:  # else one call may be spelt in two ways
+        yield name, calls
+    tables = [{**node.parameters, **node.buffers} for node in (a, b)]
+    for key in tables[0] | tables[1]:
+        terms = [table.get(key, ABSENT) for table in tables]
+        yield from comparison.changes(f"{name}.{key}", *map(owned, graphs, terms))
+        roles = [_role(graph, node, key) for graph, node in zip(graphs, (a, b))]
+        if ABSENT not in terms and roles[0] != roles[1]:
+            yield f"{name}.{key} (role)", Change(*roles)
+    if a.cls != b.cls:
+        return
+    for key in a.attributes | b.attributes:
+        default = True if key == "training" else ABSENT
+        yield from comparison.changes(
+            f"{name}.{key}", a.attributes.get(key, default), b.attributes.get(key, default)
+        )
+    for key in a.children | b.children:
+        x, y = (node.children.get(key, ABSENT) for node in (a, b))
+        if not all(
+            term is ABSENT or (term and term.target_id == f"{name}.{key}".lstrip(".")) for term in (x, y)
+        ):
+            yield from comparison.changes(f"{name}.{key}", x, y)
+    orders = [[key for key in one.children if key in other.children] for one, other in ((a, b), (b, a))]
+    if orders[0] != orders[1]:
+        yield f"{name} (order)", Change(*map(", ".join, orders))
+
+
+def _role(graph: Graph, node: NodeDescriptor, key: str) -> str:
+    term = node.parameters.get(key)
+    if owned(graph, term) is not term:
+        return f"tied to {summary.term_text(graph, term)}"
+    return "parameter" if key in node.parameters else "buffer"

@@ -1,0 +1,1 @@
+"""The parts of `plot`: what the boxes say, where they lie, and how they are drawn."""

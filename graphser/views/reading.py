@@ -1,0 +1,76 @@
+"""What the views share: the graph of whatever they are given, and a Network's steps as stored."""
+
+import os
+from typing import Any, NamedTuple
+
+from graphser import api
+from graphser.errors import FormatError, GraphserError
+from graphser.graph import Graph, NodeDescriptor, Term, ValueRef
+from graphser.graph.graph import within
+
+NETWORK = "graphser.network.network.Network"
+STEP, VALUE = "graphser.network.steps.Step", "graphser.network.steps.Value"
+
+
+def is_stored(source: Any) -> bool:
+    if isinstance(source, Graph | str | os.PathLike):
+        return True
+    return hasattr(source, "read") and not hasattr(source, "named_modules")
+
+
+def graph_of(source: Any, *, lenient: bool = False) -> Graph:
+    """Read a file's header, or describe a live object. `lenient` passes over what cannot be stored."""
+    if is_stored(source):
+        return api.inspect(source)
+    if not (hasattr(source, "state_dict") or isinstance(source, dict | list | tuple)):
+        raise GraphserError(f"Expected a model, a Graph or a file, not a {type(source).__name__}.")
+    from graphser.capture import Walker
+
+    walker = Walker(live=True, lenient=lenient)
+    graph = walker.walk(source)
+    graph.live = walker.named
+    return graph
+
+
+def children(node: NodeDescriptor) -> dict[str, str]:
+    """Map each child's key to the name of its node."""
+    return {key: term.target_id for key, term in node.children.items() if term is not None}
+
+
+def entry(graph: Graph, term: Term) -> tuple[Term, ...]:
+    """Return the kind and the fields of a stored value. Any other term has the kind None."""
+    return graph.values[term] if type(term) is ValueRef else (None,)
+
+
+def mapping(graph: Graph, term: Term) -> dict[Any, Term]:
+    """Return the items of a stored dict, or the attributes of a stored object."""
+    kind, *fields = entry(graph, term)
+    if kind == "object":
+        kind, *fields = entry(graph, fields[2])
+    return dict(zip(fields[::2], fields[1::2])) if kind in ("dict", "ordered") else {}
+
+
+class StoredStep(NamedTuple):
+    """A step of a Network, with terms for its values."""
+
+    kind: str
+    target: Term
+    args: tuple[Term, ...]
+    kwargs: Term
+    no_grad: bool
+
+
+def steps(graph: Graph, node: NodeDescriptor) -> dict[str, StoredStep]:
+    """Return the steps of a Network, and none for any other node."""
+    stored = mapping(graph, node.attributes.get("_steps")) if node.cls == NETWORK else {}
+    fields = {name: mapping(graph, term) for name, term in stored.items()}
+    try:
+        return {name: StoredStep(*[step[key] for key in StoredStep._fields]) for name, step in fields.items()}
+    except KeyError as error:
+        raise FormatError(f"A Network's step has no {error}. Get an undamaged copy of the file.") from error
+
+
+def flows(graph: Graph, term: Term) -> list[tuple[str, int | None]]:
+    """List the values that a term reads: each is a step's name, and which of its outputs."""
+    found = (ref for ref in within(graph, term) if entry(graph, ref)[:2] == ("object", VALUE))
+    return [(fields["node"], fields["index"]) for fields in (mapping(graph, ref) for ref in found)]
