@@ -14,7 +14,8 @@ import graphser
 
 
 def reload(path: str) -> None:
-    saved = graphser.load(path, trust=["transformers"])
+    # Where the package `kernels` is installed, transformers keeps one of its enums on the model.
+    saved = graphser.load(path, trust=["transformers", "kernels._internals.layer.mode.Mode"])
     model = saved["model"]
     print("Bit-equal outputs in a new process:", torch.equal(model(saved["tokens"]).logits, saved["logits"]))
     print("The head is still tied to the embedding:", model.lm_head.weight is model.transformer.wte.weight)
