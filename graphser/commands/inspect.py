@@ -30,6 +30,15 @@ def run(args: argparse.Namespace) -> None:
 
 
 def show(graph: Graph, *, as_json: bool = False) -> None:
+    digits = sys.get_int_max_str_digits()
+    sys.set_int_max_str_digits(0)  # a file may hold an integer of any length, wherever it holds one
+    try:
+        _show(graph, as_json)
+    finally:
+        sys.set_int_max_str_digits(digits)
+
+
+def _show(graph: Graph, as_json: bool) -> None:
     if as_json:
         print(json.dumps(_report(graph), indent=2))
         return

@@ -81,7 +81,7 @@ def validate(
 
 
 def _validate_held(graph: Graph) -> None:
-    """A node that is only an argument is not checked as the model's nodes are, so the model may not hold it."""
+    """A mere argument is not checked as the model's nodes are, so the model may not hold it."""
     nodes = graph.nodes
     states = [(n.children, n.parameters, n.buffers, n.attributes) for n in nodes.values() if n.held]
     for term in within(graph, (graph.root, states)):

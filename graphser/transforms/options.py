@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from graphser.errors import GraphserError, RestoreError
 from graphser.libraries.rules import rules_for
 from graphser.transforms import batchnorm, freezing, optimizers
 from graphser.transforms.patterns import Index
@@ -22,12 +23,20 @@ class Changes:
 
 def transform(root: Any, tops: dict[str, Any], prefix: str, saved: dict[str, Any], changes: Changes) -> Any:
     """Change a loaded object and return it. `tops` are its outermost modules and optimizers, by name."""
-    if not (changes or saved) or not (found := optimizers.among(tops)):
-        return _change(root, tops, prefix, changes)
-    keeper = optimizers.Keeper(found, tops, Index(root, tops, prefix), saved, changes.unlock)
-    root = _change(root, tops, prefix, changes)
-    keeper.update(Index(root, tops, prefix))
-    return root
+    try:
+        if not (changes or saved) or not (found := optimizers.among(tops)):
+            return _change(root, tops, prefix, changes)
+        keeper = optimizers.Keeper(found, tops, Index(root, tops, prefix), saved, changes.unlock)
+        root = _change(root, tops, prefix, changes)
+        keeper.update(Index(root, tops, prefix))
+        return root
+    except GraphserError:
+        raise
+    except Exception as error:
+        raise RestoreError(
+            f"Applying the options to the loaded model failed with {error!r}. Load it without them to see "
+            "what it holds."
+        ) from error
 
 
 def _change(root: Any, tops: dict[str, Any], prefix: str, changes: Changes) -> Any:
