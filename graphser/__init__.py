@@ -10,7 +10,36 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from graphser.api import dumps as dumps
+    from graphser.api import inspect as inspect
+    from graphser.api import load as load
+    from graphser.api import loads as loads
+    from graphser.api import rebuild as rebuild
+    from graphser.api import save as save
+    from graphser.background import save_async as save_async
+    from graphser.dynamic_optimizer import DynamicOptimizer as DynamicOptimizer
     from graphser.errors import FormatError as FormatError
+    from graphser.errors import GraphserError as GraphserError
+    from graphser.errors import RestoreError as RestoreError
+    from graphser.errors import SaveError as SaveError
+    from graphser.errors import UntrustedError as UntrustedError
+    from graphser.graph import Graph as Graph
+    from graphser.graph import NodeDescriptor as NodeDescriptor
+    from graphser.graph import NodePointer as NodePointer
+    from graphser.graph import ParamPointer as ParamPointer
+    from graphser.graph import SplitDescriptor as SplitDescriptor
+    from graphser.manager import GraphManager as GraphManager
+    from graphser.network import Network as Network
+    from graphser.network import trace as trace
+    from graphser.pickling import portable as portable
+    from graphser.prediction import autoflow as autoflow
+    from graphser.prediction import predict as predict
+    from graphser.recording import register as register
+    from graphser.repository import Repository as Repository
+    from graphser.selection import select_kernel as select_kernel
+    from graphser.views.comparing import diff as diff
+    from graphser.views.plotting import plot as plot
+    from graphser.views.source import to_python as to_python
 
 __version__ = "0.1.0"
 

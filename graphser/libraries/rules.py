@@ -120,8 +120,7 @@ def version_of(package: str) -> str | None:
     return str(version).partition("+")[0] if isinstance(version, str) else None
 
 
-@functools.lru_cache(maxsize=4096)
-def rules_for(cls: type) -> Rules:
+def _gather(cls: type) -> Rules:
     """Gather the rules of a class and of its bases, those of the bases first."""
     for package in _known_packages.intersection(map(package_of, cls.__mro__)):
         importlib.import_module(f"graphser.libraries.{package}")
@@ -144,3 +143,6 @@ def rules_for(cls: type) -> Rules:
         on_load=inherited("on_load"),
         on_change=inherited("on_change"),
     )
+
+
+rules_for: Callable[[type], Rules] = functools.lru_cache(maxsize=4096)(_gather)

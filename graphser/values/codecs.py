@@ -37,6 +37,8 @@ def decodes(kind: str) -> Callable[[F], F]:
     return register
 
 
-@functools.lru_cache(maxsize=4096)
-def codec_for(cls: type) -> Codec:
+def _find(cls: type) -> Codec:
     return _EXACT.get(cls) or next(_INHERITED[base] for base in cls.__mro__ if base in _INHERITED)
+
+
+codec_for: Callable[[type], Codec] = functools.lru_cache(maxsize=4096)(_find)
