@@ -67,11 +67,13 @@ class Comparison:
                         (f"{path}.{key}" if named else path, x.get(key, ABSENT), y.get(key, ABSENT), inner)
                     )
             elif x is not None or type(a) is not type(b) or not (a == b or (a != a and b != b)):
-                texts = [_text(self.old, (whole or (a, b))[0]), _text(self.new, (whole or (a, b))[1])]
+                changes = [
+                    Change(_text(self.old, p), _text(self.new, q)) for p, q in (whole or (a, b), (a, b))
+                ]
                 yield (
                     path,
-                    Change(*(texts if texts[0] != texts[1] else [_text(self.old, a), _text(self.new, b)])),
-                )  # type: ignore[arg-type]
+                    changes[changes[0].old == changes[0].new],
+                )  # the whole, unless its short text hides it
 
     def _tensor_changes(self, path: str, a: Term, b: Term) -> Iterator[tuple[str, Change]]:
         old, new = tensor_info(self.old, a), tensor_info(self.new, b)

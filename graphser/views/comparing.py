@@ -80,7 +80,7 @@ def _node_changes(comparison: Comparison, name: str) -> Iterator[tuple[str, Chan
         yield from comparison.changes(f"{name}.{key}", *map(owned, graphs, terms))
         roles = [_role(graph, node, key) for graph, node in zip(graphs, (a, b))]
         if ABSENT not in terms and roles[0] != roles[1]:
-            yield f"{name}.{key} (role)", Change(*roles)
+            yield f"{name}.{key} (role)", Change(roles[0], roles[1])
     if a.cls != b.cls:
         return
     for key in a.attributes | b.attributes:
@@ -96,7 +96,7 @@ def _node_changes(comparison: Comparison, name: str) -> Iterator[tuple[str, Chan
             yield from comparison.changes(f"{name}.{key}", x, y)
     orders = [[key for key in one.children if key in other.children] for one, other in ((a, b), (b, a))]
     if orders[0] != orders[1]:
-        yield f"{name} (order)", Change(*map(", ".join, orders))
+        yield f"{name} (order)", Change(", ".join(orders[0]), ", ".join(orders[1]))
 
 
 def _role(graph: Graph, node: NodeDescriptor, key: str) -> str:

@@ -137,9 +137,8 @@ class Boxes:
         """Give a Network's box a part for each step, or for each run of steps from one module."""
         shown = {key: step for key, step in wired.items() if step.kind not in ("training", "fixed")}
         for level in reversed(range(1, max((key.count(".") for key in shown), default=0) + 2)):
-            runs = [
-                (k, list(run)) for k, run in groupby(shown, lambda key, n=level: ".".join(key.split(".")[:n]))
-            ]  # type: ignore[misc]
+            scopes = {key: ".".join(key.split(".")[:level]) for key in shown}
+            runs = [(label, list(run)) for label, run in groupby(shown, scopes.__getitem__)]
             if len(runs) <= _MOST_STEPS:
                 break
         part_of: dict[str, Box] = {}
@@ -155,7 +154,7 @@ class Boxes:
         reads = [(part_of[key], (step.args, step.kwargs)) for key, step in shown.items()]
         if (result := self.graph.nodes[name].attributes.get("_result")) is not None:
             box.parts.append(Box("", "output", "end"))
-            reads.append((box.parts[-1], result))  # type: ignore[arg-type]
+            reads.append((box.parts[-1], result))
         edges = (
             (part_of[source], part, "" if index is None else str(index))
             for part, terms in reads

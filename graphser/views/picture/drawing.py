@@ -42,7 +42,8 @@ def draw(graph: Graph) -> Figure:
     root.details.append(f"{count:,} parameters" + f", {frozen:,} frozen" * bool(frozen))
     shape = shape_of(root)
     width, height = shape.width + 2 * _MARGIN, shape.height + 2 * _MARGIN
-    figure = Figure((width / 72, height / 72), facecolor="white", layout="none")
+    figure = Figure((width / 72, height / 72), facecolor="white")
+    figure.set_layout_engine("none")
     _Canvas(figure, height).shape(shape, _MARGIN, _MARGIN, 0)
     return figure
 

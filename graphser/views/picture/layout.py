@@ -80,7 +80,8 @@ def shape_of(box: Box, room: float = WIDEST) -> Shape:
         _in_rows(shape.parts, top, room - PAD)
     else:
         _by_flow(shape, top)
-    shape.width = max(item.x + item.width for item in (*shape.labels, *shape.parts)) + PAD
+    items: list[Label | Shape] = [*shape.labels, *shape.parts]
+    shape.width = max((item.x + item.width for item in items), default=0) + PAD
     shape.height = max([y + LINE - 1, *[part.y + part.height for part in shape.parts]]) + PAD
     _stretch(shape)
     return shape

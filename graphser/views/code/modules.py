@@ -1,0 +1,210 @@
+"""Writes the tree of modules: constructor calls, and then the children that these do not supply."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from graphser.errors import GraphserError
+from graphser.graph import Graph, Name, NodePointer, ValueRef
+from graphser.graph.graph import tensor_info, within
+from graphser.libraries.rules import rules_for, version_of
+from graphser.recording.members import BLANK, TABLES, descendants
+from graphser.terminal import printable
+from graphser.views import summary
+from graphser.views.code import settings, tensors, wiring
+from graphser.views.code.drafts import Drafts, is_finished_by_load
+from graphser.views.code.imports import RESERVED, Imports
+from graphser.views.code.places import Place
+from graphser.views.code.script import Code, Script, Shared, Unwritable, call
+from graphser.views.code.values import Values
+
+
+class Writer:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.nodes = graph, graph.nodes
+        self.script, self.drafts = Script(RESERVED), Drafts(graph)
+        self.imports = Imports(self.script)
+        self.values = Values(graph, self.imports, self.drafts, self.reference)
+        self.made: dict[str, Shared] = {}  # the nodes for which a call is written
+        self.places: dict[str, Place] = {}  # the nodes that are in their final place
+        self.blanks: set[str] = set()
+        self.written: set[tuple[str, str]] = set()  # attributes that need no comparison
+        self._open: list[str] = []  # the nodes whose arguments are being written
+        self._notes: dict[str, None] = {}
+
+    def write(self) -> str:
+        tensors.refuse_overlaps(self)
+        with self.at(""):
+            root = self.values.code(self.graph.root)
+        root = root if isinstance(root, Shared) else Shared(root, "")
+        root.hint, root.named = "", True
+        self.script.add(root)
+        while tops := self._unfinished():
+            self._complete(tops)
+        body = "".join(f"{line}\n" for line in self.script.lines())
+        return "".join([*self.imports.header(), *self._notes, body]).lstrip("\n")
+
+    def _unfinished(self) -> list[str]:
+        """List the nodes that are made but not placed, parents first."""
+        waiting = self.made.keys() - self.places.keys()
+        return [name for name, node in self.nodes.items() if name in waiting and node.held]
+
+    @contextlib.contextmanager
+    def at(self, name: str, key: str = "") -> Iterator[None]:
+        """Say where it was, if something cannot be written."""
+        try:
+            yield
+        except Unwritable as error:
+            path = printable(f"{name}.{key}".strip(".")) or "the model"
+            remedy = "Change or remove that" + (
+                "; if a constructor makes it, build the model inside `with graphser.GraphManager():`, "
+                "and pass the live model."
+            )
+            raise GraphserError(f"Cannot write {path} as code: {error}. {remedy}") from error
+
+    def reference(self, name: str) -> Code:
+        if name in self.places:
+            return self.places[name].code
+        if name not in self.made:
+            if name in self._open:
+                raise Unwritable(f"the node {name!r} is among its own constructor's arguments")
+            with self.at(name):
+                self._make(name)
+        return self.made[name]
+
+    def _make(self, name: str) -> None:
+        node = self.nodes[name]
+        cls = self.drafts.find(node.cls)
+        if cls is not None and not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+            raise Unwritable(f"{node.cls} is not a module, so it has to stay out of what is passed")
+        spelt = self.values.code(node.cls)
+        hint = name.rpartition("#")[2].rpartition(".")[2]
+        hint = summary.short(node.cls).lower() if hint.isdigit() or not hint else hint
+        if cls is not None and node.origin != "assembled" and (code := self._constructed(name, cls, spelt)):
+            self.made[name] = Shared(code, hint)
+            return
+        if is_finished_by_load(cls) or "_flat_weight_refs" in node.attributes or "_orig_mod" in node.children:
+            raise Unwritable(f"a {summary.short(node.cls)} has state that only its constructor can make")
+        if node.origin == "recorded":
+            self._notes[f"# Recorded as {printable(summary.call_text(self.graph, node))}\n"] = None
+        self.imports.module("torch.nn")
+        self.drafts.blank(name, cls)
+        self.blanks.add(name)
+        self.made[name] = Shared(
+            call(self.imports.helper("blank"), spelt, **self._plain_attributes(name)), hint
+        )
+
+    def _constructed(self, name: str, cls: type, spelt: Code) -> Code | None:
+        node = self.nodes[name]
+        self._open.append(name)
+        code = call(spelt, *self.values.each(node.args), **self.values.keywords(node.kwargs))
+        if not rules_for(cls).container:  # it may look into the modules that it gets
+            self._complete_blanks(node.args, node.kwargs)
+        self._open.pop()
+        return code if self.drafts.construct(name, cls) else None
+
+    def _complete_blanks(self, *terms: Any) -> None:
+        for term in within(self.graph, terms):
+            if type(term) is NodePointer and (name := term.target_id) not in self.places:
+                if name in self.blanks:
+                    self._complete([name])
+                elif rules_for(self.drafts.modules[name].__class__).container:
+                    self._complete_blanks(self.nodes[name].args)
+
+    def _plain_attributes(self, name: str) -> dict[str, Code]:
+        """Write the attributes that refer to no module and no tensor."""
+        written = {}
+        for key, term in self.nodes[name].attributes.items():
+            plain = all(type(t) is Name or _is_container(self.graph, t) for t in within(self.graph, term))
+            if plain and key not in BLANK:
+                with self.at(name, key):
+                    written[key] = self.values.code(term, key)
+                self.drafts.assign(name, key, term)
+                self.written.add((name, key))
+        return written
+
+    def _complete(self, tops: list[str]) -> None:
+        """Bring these nodes, and all under them, from what was constructed to what was saved."""
+        placed: list[str] = []
+        for name in tops:
+            if name not in self.places:
+                self.places[name] = Place(
+                    self.script, self.made[name], self.drafts.modules[name], self.nodes[name]
+                )
+                self._arrange(name, placed)
+        for step in (tensors.convert, tensors.supply, settings.set_mode, settings.assign, tensors.freeze):
+            for name in placed:
+                with self.at(name):
+                    step(self, name)
+
+    def _arrange(self, name: str, placed: list[str]) -> None:
+        node, place = self.nodes[name], self.places[name]
+        placed.append(name)
+        with self.at(name):
+            settings.parametrize(self, name)
+            wiring.wire(self, name)
+        self._remove_extras(name)
+        held, new = place.draft._modules, []
+        for key, term in node.children.items():
+            if term is None:
+                if held.get(key, term) is not None or key not in held:
+                    place.set("_modules", key, "None", None)
+                continue
+            child = term.target_id
+            if key not in (node.deleted or ()) and self._can_adopt(child, held.get(key)):
+                self.drafts.bind(child, held[key])
+            if (
+                key not in held
+                or child not in self.drafts.modules
+                or held[key] is not self.drafts.modules[child]
+            ):
+                with self.at(name, key):
+                    code = self.reference(child)
+                place.set("_modules", key, code, self.drafts.modules[child])
+            if child not in self.places:
+                self.places[child] = Place(
+                    self.script, place.member("_modules", key), held[key], self.nodes[child]
+                )
+                new.append(child)
+        place.order("_modules", list(node.children))
+        for child in new:
+            self._arrange(child, placed)
+
+    def _can_adopt(self, name: str, draft: Any) -> bool:
+        """Tell whether a child that a constructor made can stand for this node."""
+        node = self.nodes[name]
+        if draft is None or name in self.places or id(draft) in self.drafts.claimed:
+            return False
+        if rules_for(draft.__class__).stored_class is not self.drafts.find(node.cls):
+            return False
+        if name in self.made:  # it was an argument, which the constructor may only have copied
+            kept = (
+                each
+                for other in self.made
+                if other != name
+                for each in descendants(self.drafts.modules[other])
+            )
+            return not any(each is self.drafts.modules[name] for each in kept)
+        shapes = [(tensor_info(self.graph, node.parameters.get(k)), p) for k, p in draft._parameters.items()]
+        return node.origin == "assembled" or all(
+            nn.parameter.is_lazy(made) or info.shape == made.shape
+            for info, made in shapes
+            if info and made is not None
+        )
+
+    def _remove_extras(self, name: str) -> None:
+        node, place = self.nodes[name], self.places[name]
+        for table, saved in zip(TABLES, (node.parameters, node.buffers, node.children)):
+            for key in [key for key in vars(place.draft)[table] if key not in (*saved, *node.skipped)]:
+                place.delete(table, key)
+        package = node.cls.package  # what a newer release has added stays
+        if self.graph.versions.get(package) == version_of(package):
+            for key in self.drafts.state(name):
+                if key not in (*BLANK, *node.attributes, *node.skipped):
+                    place.delete(None, key)
+
+
+def _is_container(graph: Graph, term: Any) -> bool:
+    return type(term) is ValueRef and graph.values[term][0] not in ("hooks", "tensor", "inner")
