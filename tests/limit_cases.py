@@ -21,6 +21,7 @@ from graphser import cli
 from graphser.commands.inspect import show
 from graphser.graph import NodePointer, ParamPointer, TensorRef, ValueRef
 from graphser.graph.blocks import META, PARAMETER, PINNED, STAND_IN
+from graphser.libraries import trusted
 
 BILLION, VAST = 10**9, 10**10
 BYTES, OBJECTS, UNFOLDS = "allocates far more", "far more objects", "unfolds to"
@@ -308,6 +309,24 @@ def deep_msgpack_is_refused_everywhere():
         with contextlib.redirect_stderr(io.StringIO()) as errors:
             statuses = [cli.main([*words, sys.argv[1]]) for words in (["inspect"], ["inspect", "--json"])]
         assert statuses == [2, 2] and "malformed" in errors.getvalue()
+
+
+@works
+def odd_state_for_every_plain_class_of_the_default_table():
+    imported = [name.rpartition(".") for name in sorted(trusted.NAMES)]
+    found = [(f"{module}:{key}", getattr(sys.modules.get(module), key, None)) for module, _, key in imported]
+    names = [
+        name
+        for name, cls in found
+        if isinstance(cls, type) and hasattr(cls, "__setstate__") and not issubclass(cls, nn.Module)
+    ]
+    assert len(names) > 15
+    for name in names:
+        c = Craft()
+        vast = c.range(VAST), c.tensor((VAST,)), expanded_array(c), c.doubling("tuple")
+        for state in (0, "a", (), (VAST, VAST), c.dict(), c.dict(state=1, param_groups=1, int=1), *vast):
+            with contextlib.suppress(graphser.GraphserError):
+                graphser.loads(c.file(c.object(name, state)))
 
 
 def load_crafted(name):

@@ -140,6 +140,12 @@ def test_save_refuses_what_is_nested_too_deep():
         graphser.dumps(functools.reduce(lambda inner, _: [inner], range(1100), 1))
 
 
+def test_save_refuses_a_tensor_that_load_would():
+    assert roundtrip(torch.ones([1] * 64)).ndim == 64
+    with pytest.raises(SaveError, match="64 dimensions"):
+        graphser.dumps(torch.ones([1] * 65))
+
+
 def test_the_docs_state_the_limits():
     text = (Path(__file__).parents[1] / "docs" / "safety.md").read_text(encoding="utf-8")
     figures = {name: value for name, value in vars(limits).items() if name.isupper()}

@@ -50,9 +50,10 @@ def _set_property(name: str, obj: Any, key: str, value: Any) -> None:
 
 def apply_rules(obj: Any) -> None:
     """Run the `on_load` rules. Those beyond what every module has go through attributes."""
-    rules = rules_for(type(obj)).on_load
-    if rules and rules != rules_for(nn.Module).on_load and name_of(type(obj)) in NAMES:
-        require_modest(getattr(obj, "__dict__", None), f"the state of {type(obj).__name__}")
+    cls: type = type(obj)
+    rules = rules_for(cls).on_load
+    if rules and rules != rules_for(nn.Module).on_load and name_of(cls) in NAMES:
+        require_modest(getattr(obj, "__dict__", None), f"the state of {cls.__name__}")
     for rule in rules:
         rule(obj)
 

@@ -52,9 +52,10 @@ class Sandbox(TorchFunctionMode):
 
     def _admit(self, obj: Any, call: Call) -> bool:
         """Check the arguments, and tell whether they could make the constructor loop for long."""
-        rules, arguments = rules_for(type(obj)), [*call.args, *call.kwargs.values()]
+        cls: type = type(obj)
+        rules, arguments = rules_for(cls), [*call.args, *call.kwargs.values()]
         if not ATOMS.issuperset(map(type, arguments)):
-            require_modest(arguments, f"an argument of {type(obj).__name__}")
+            require_modest(arguments, f"an argument of {cls.__name__}")
         for rule in rules.costs:
             self.budget.charge(rule(obj, call))
         if rules.container:
@@ -82,7 +83,7 @@ class Sandbox(TorchFunctionMode):
             return result
         self.budget.charge(0, calls=1)
         if name in _FILLS and not self.initialise:
-            target = args[0] if args else kwargs["tensor"]
+            target: Tensor = args[0] if args else kwargs["tensor"]
             if (isinstance(target, nn.Parameter) or target is self._data) and target.numel() > _SMALL:
                 return target
         if name in FACTORIES:

@@ -12,6 +12,7 @@ from torch import Tensor
 from graphser.errors import Unstorable
 from graphser.graph import TensorRef, TensorSpec, View
 from graphser.graph.blocks import CONJUGATE, META, NEGATIVE, STAND_IN
+from graphser.graph.limits import MAX_DIMENSIONS
 from graphser.values import geometry
 from graphser.values.memory import dtype_name
 
@@ -43,6 +44,8 @@ class TensorTable:
         return [self.rows, self.keys]
 
     def add(self, tensor: Tensor, flags: int, *, only_held: bool) -> TensorRef:
+        if tensor.ndim > MAX_DIMENSIONS:
+            raise Unstorable(f"it is a tensor of more than {MAX_DIMENSIONS} dimensions. Reshape it")
         ref = TensorRef(len(self.rows))
         member = None if tensor.is_meta else _member(ref, tensor, flags)
         if only_held and not (member and self._holds(member)):
