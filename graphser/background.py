@@ -1,9 +1,7 @@
 """`save_async`: a quick copy of the values now, and the writing later."""
 
 import itertools
-import logging
 import os
-import traceback
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
@@ -41,22 +39,10 @@ def save_async(
     if isinstance(target, str | os.PathLike) and not remote.is_url(target):
         target = os.path.join(os.getcwd(), os.path.expanduser(target))
     options = dict(storage_options or {})
-    future: Future[None] = Future()
-
-    def write() -> None:
-        if not future.set_running_or_notify_cancel():
-            return
-        try:  # the snapshot is handed over, so that its memory is free when the Future is done
-            locations.store(snapshots.pop(), target, durable=durable, storage_options=options)
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)
-            logging.getLogger("graphser").error("save_async failed: %s", error)
-            future.set_exception(error)
-        else:
-            future.set_result(None)
-
-    turns.in_turn(target, write)
-    return future
+    # The snapshot is handed over, so that its memory is free when the Future is done.
+    return turns.in_turn(
+        target, lambda: locations.store(snapshots.pop(), target, durable=durable, storage_options=options)
+    )
 
 
 class _Snapshot(Source):

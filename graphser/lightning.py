@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -78,7 +79,7 @@ class _Files:
         self._in_background: bool = (
             replaced._in_background if ours else "AsyncCheckpointIO" in _class_names(replaced)
         )
-        self._saving: list[Future[None]] = []
+        self._pending: list[Future[None]] = []
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         path, handover = os.fspath(path), os.path.basename(path) == _HANDOVER
@@ -88,12 +89,13 @@ class _Files:
             return
         local = remote.local_path(path)
         if not remote.is_url(local):
-            os.makedirs(os.path.dirname(os.path.abspath(os.path.expanduser(local))), exist_ok=True)
+            Path(local).expanduser().parent.mkdir(parents=True, exist_ok=True)
         saved = self._with_model(checkpoint) if "pytorch-lightning_version" in checkpoint else checkpoint
         options = storage_options or self._callback._storage_options
-        self.teardown()
+        while self._pending and self._pending[0].done():
+            self._pending.pop(0).result()
         if self._in_background and not handover:
-            self._saving.append(save_async(saved, path, storage_options=options))
+            self._pending.append(save_async(saved, path, storage_options=options))
         else:
             api.save(saved, path, storage_options=options)
 
@@ -112,17 +114,24 @@ class _Files:
             return api.load(graph, only=only, trust=trust)
 
     def remove_checkpoint(self, path: Any) -> None:
-        self.teardown()  # the checkpoint that takes its place must be whole first
-        path = remote.local_path(os.fspath(path))
-        if remote.is_url(path):
-            remote.remove(path, self._callback._storage_options)
+        path, successors = remote.local_path(os.fspath(path)), list(self._pending)
+
+        def remove() -> None:
+            if any(future.exception() for future in successors):  # then this is still the last whole one
+                return
+            if remote.is_url(path):
+                remote.remove(path, self._callback._storage_options)
+            else:
+                Path(path).expanduser().unlink(missing_ok=True)
+
+        if successors:
+            self._pending.append(turns.in_turn(path, remove))
         else:
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(os.path.expanduser(path))
+            remove()
 
     def teardown(self) -> None:
-        while self._saving:
-            self._saving.pop().result()
+        while self._pending:
+            self._pending.pop(0).result()
 
     def _with_model(self, checkpoint: dict[str, Any]) -> Graph:
         """The model gets the checkpoint's weights, which a callback may have exchanged for averaged ones."""

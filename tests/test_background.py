@@ -115,6 +115,6 @@ def test_the_interpreter_waits_at_exit(tmp_path):
         atexit.register(graphser.save_async, graph, "c.gser")
     """
     result = python("-c", code, cwd=tmp_path, timeout=300)
-    assert "save_async failed: Cannot write" in result.stderr
+    assert "in the background failed: Cannot write" in result.stderr
     for name in ("a.gser", "c.gser"):
         assert (tmp_path / name).read_bytes() == (tmp_path / "source.gser").read_bytes()

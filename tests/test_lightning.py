@@ -62,7 +62,8 @@ def test_the_model_is_rebuilt_from_a_checkpoint_alone(tmp_path, weights_only):
 
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, asynchronous):
-    fit(tmp_path / "a", 1, plugins=[AsyncCheckpointIO()] if asynchronous else None)
+    fit(tmp_path / "a", 2, plugins=[AsyncCheckpointIO()] if asynchronous else None)
+    assert sorted(os.listdir(tmp_path / "a")) == ["epoch=1-step=4.ckpt", "last.ckpt"]
     resumed = Regression()
     resumed.net[0].weight.data.zero_()
     fit(tmp_path / "a", 3, resumed, resume="last")

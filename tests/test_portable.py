@@ -150,7 +150,7 @@ import gpytorch, joblib, torch, graphser
 class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.kernel = gpytorch.kernels.PeriodicKernel(period_length_prior=gpytorch.priors.GammaPrior(2.0, 3.0))
+        self.kernel = gpytorch.kernels.PeriodicKernel(period_length_prior=gpytorch.priors.GammaPrior(2., 3.))
         self.score = lambda: sum(p.log_prob(get(m)).sum() for _, m, p, get, _ in self.named_priors())
 
     def named_priors(self):

@@ -44,9 +44,9 @@ def shard_again(saved: list[Unit], tops: dict[str, Any], mesh: DeviceMesh) -> No
     for unit in saved:
         if names := [name for name in unit["nodes"] if name in modules]:
             parameters = dict(item for name in names for item in modules[name].named_parameters(name))
-            policy = {k: dtype_named(v) if isinstance(v, str) else v for k, v in unit["policy"].items()}
+            policy: Any = {k: dtype_named(v) if isinstance(v, str) else v for k, v in unit["policy"].items()}
             fully_shard(
-                [modules[name] for name in names] if names[1:] else modules[names[0]],  # type: ignore[arg-type]
+                [modules[name] for name in names] if names[1:] else modules[names[0]],
                 mesh=mesh,
                 mp_policy=MixedPrecisionPolicy(**policy),
                 ignored_params={parameters[name] for name in unit["ignored"] if name in parameters},

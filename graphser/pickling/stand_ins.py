@@ -28,7 +28,8 @@ class StandIn:
     parts: Parts
 
     def __reduce__(self) -> Parts:
-        build, args, state, items, pairs = (*self.parts, None, None, None)[:5]
+        padded: Parts = (*self.parts, None, None, None)
+        build, args, state, items, pairs = padded[:5]
         # Through `call`, since pickle compares the class that `__newobj__` is given with this one.
         return (
             operator.call,

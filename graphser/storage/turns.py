@@ -2,9 +2,12 @@
 
 import concurrent.futures.thread  # noqa: F401  (it registers its exit hook, which must run after the one below)
 import contextlib
+import logging
 import os
 import threading
+import traceback
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 from typing import Any
 
 from graphser.storage import remote
@@ -13,15 +16,16 @@ _lock = threading.Lock()
 _last: dict[Hashable, threading.Thread] = {}  # for each target, the write that was asked for last
 
 
-def in_turn(target: Any, write: Callable[[], None]) -> None:
+def in_turn(target: Any, write: Callable[[], None]) -> Future[None]:
     """Call `write` on a new thread, once the earlier writes to this target have ended."""
     key = _key(target)
+    future: Future[None] = Future()
 
     def run(previous: threading.Thread | None) -> None:
         if previous:
             previous.join()
         try:
-            write()
+            _settle(future, write)
         finally:
             with _lock:
                 if _last.get(key) is threading.current_thread():
@@ -32,9 +36,23 @@ def in_turn(target: Any, write: Callable[[], None]) -> None:
             thread = threading.Thread(target=run, args=(_last.get(key),), name="graphser-save", daemon=False)
             thread.start()
             _last[key] = thread
-            return
+            return future
     wait_for(target)
-    write()
+    _settle(future, write)
+    return future
+
+
+def _settle(future: Future[None], write: Callable[[], None]) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
+    try:
+        write()
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # they hold all that was to be written
+        logging.getLogger("graphser").error("A save in the background failed: %s", error)
+        future.set_exception(error)
+    else:
+        future.set_result(None)
 
 
 def wait_for(target: Any) -> None:
