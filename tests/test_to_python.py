@@ -166,3 +166,9 @@ def test_a_prior_that_was_registered_later(recording):
         kernel = gpytorch.kernels.RBFKernel()
     kernel.register_prior("lengthscale_prior", gpytorch.priors.GammaPrior(2.0, 3.0), "lengthscale")
     assert_same_results(zoo.log_priors, rebuilt(kernel, graphser.to_python(stored(kernel))), kernel)
+
+
+def test_nothing_computed_from_a_lost_argument_survives():
+    with graphser.GraphManager():
+        model, probe = zoo.botorch_single_task()
+    assert_same_results(probe, rebuilt(model), model)

@@ -59,6 +59,7 @@ class Drafts:
         self.modules: dict[str, Any] = {}
         self.tensors: dict[tuple[type, Term], Tensor] = {}  # parameters and buffers, by `identity`
         self.claimed: set[int] = set()  # the modules and tensors that stand for something saved
+        self.used_stand_ins = False
         self._alive: list[Any] = []
         self._names = Resolver()
         self._names.vouch_for(graph.live)
@@ -78,6 +79,7 @@ class Drafts:
         return Decoder(self.graph, self._names, store, self._module)
 
     def _ones(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        self.used_stand_ins = True
         self._sandbox.budget.charge(torch.Size(shape).numel() * dtype.itemsize)
         return torch.ones(shape, dtype=dtype)
 

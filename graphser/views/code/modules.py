@@ -43,6 +43,8 @@ class Writer:
         self.script.add(root)
         while tops := self._unfinished():
             self._complete(tops)
+        if self.drafts.used_stand_ins:
+            self._notes["# torch.ones stands for an argument that the model no longer held.\n"] = None
         body = "".join(f"{line}\n" for line in self.script.lines())
         return "".join([*self.imports.header(), *self._notes, body]).lstrip("\n")
 

@@ -99,7 +99,9 @@ def _fits(writer: "Writer", name: str, key: str, term: Term, made: Any) -> bool:
     graph, drafts = writer.graph, writer.drafts
     if not isinstance(made, Tensor) or id(made) in drafts.claimed:
         return False
-    if not drafts.in_state_dict(term):
+    # A buffer that was computed from a stand-in is written out: BoTorch reads the old one while it loads.
+    suspect = drafts.used_stand_ins and key in writer.nodes[name].buffers and made.is_floating_point()
+    if suspect or not drafts.in_state_dict(term):
         return drafts.matches(term, made)
     if type(term) is TensorRef:
         cls = nn.Parameter if graph.tensors[term].flags & PARAMETER else Tensor
