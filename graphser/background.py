@@ -1,19 +1,25 @@
 """`save_async`: a quick copy of the values now, and the writing later."""
 
+import collections
+import contextlib
 import itertools
+import mmap
 import os
+import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from graphser import api
 from graphser.collector import collector_paused
 from graphser.graph import CHUNK, Graph, Source
 from graphser.storage import locations, remote, turns
 from graphser.storage.locations import Location
+
+# Touching fresh memory can take longer than the copy, so that of the last large snapshot is used again.
+_spare: collections.deque[mmap.mmap] = collections.deque(maxlen=1)
+_WORTH_KEEPING = 4 * CHUNK
 
 
 def save_async(
@@ -46,14 +52,33 @@ def save_async(
 
 
 class _Snapshot(Source):
-    """All blocks in one allocation, for which NumPy asks the system for huge pages."""
+    """A copy of all blocks, in one piece of memory."""
 
     def __init__(self, graph: Graph) -> None:
         ends = [0, *itertools.accumulate(block.nbytes for block in graph.blocks)]
-        memory = np.empty(ends[-1], np.uint8).data
-        self._blocks = [memory[start:end] for start, end in itertools.pairwise(ends)]
+        memory = _take(ends[-1])
+        weakref.finalize(self, _give_back, memory).atexit = False
+        self._blocks = [memoryview(memory)[start:end] for start, end in itertools.pairwise(ends)]
         graph.source.read(dict(enumerate(self._blocks)))
 
     def chunks(self, index: int) -> Iterator[memoryview]:
         block = self._blocks[index]
         return (block[at : at + CHUNK] for at in range(0, len(block), CHUNK))
+
+
+def _take(nbytes: int) -> mmap.mmap:
+    with contextlib.suppress(IndexError):
+        if nbytes >= _WORTH_KEEPING and len(memory := _spare.pop()) >= nbytes:
+            return memory
+    memory = mmap.mmap(-1, max(nbytes, 1), access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def _give_back(memory: mmap.mmap) -> None:
+    """Keep it only where the system can be told to take it away if memory runs short."""
+    with contextlib.suppress(AttributeError, OSError):
+        if len(memory) >= _WORTH_KEEPING:
+            memory.madvise(mmap.MADV_FREE)
+            _spare.append(memory)

@@ -89,6 +89,19 @@ def test_a_plain_save_is_not_overtaken_by_an_earlier_one(tmp_path, gate):
     assert graphser.load(tmp_path / "a.gser") == [2]
 
 
+def test_large_snapshots_never_share_memory_while_in_use(tmp_path, gate):
+    values = torch.zeros(5_000_000)
+    graphser.save_async([values], tmp_path / "spare.gser").result(PATIENCE)
+    held = [
+        graphser.save_async([values.fill_(n)], tmp_path / f"{n}.gser", metadata={"held": True})
+        for n in (1, 2)
+    ]
+    gate.set()
+    for n, saving in enumerate(held, 1):
+        saving.result(PATIENCE)
+        assert graphser.load(tmp_path / f"{n}.gser")[0].eq(n).all()
+
+
 def test_errors_surface(tmp_path, caplog):
     model, path = nn.Linear(2, 2), tmp_path / "absent" / "a.gser"
     with pytest.raises(graphser.SaveError, match="does not exist"):
