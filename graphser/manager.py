@@ -204,7 +204,9 @@ def _modules_by_key(root: Any) -> dict[Any, nn.Module]:
 def _chosen_names(graph: Graph, root: Any) -> dict[int, str]:
     """Find the restored modules whose names are not their paths."""
     terms = entries(graph) or {"": graph.root}
-    pending = [(str(key), terms.get(key), module) for key, module in _modules_by_key(root).items()]
+    pending: list[tuple[str, Any, Any]] = [
+        (str(key), terms.get(key), module) for key, module in _modules_by_key(root).items()
+    ]
     chosen, seen = {}, set()
     while pending:
         path, term, module = pending.pop(0)

@@ -130,7 +130,8 @@ def test_swapped_and_reformatted_lambdas_keep_their_places(install, record):
 
 
 def test_a_changed_lambda_gives_way_to_the_constructors_or_fails(install):
-    body = "self.fs = {{'a': [lambda: self.fc.weight * {0}]}}\nself.register_forward_hook(lambda m, a, out: out * {0})"
+    body = "self.fs = {{'a': [lambda: self.fc.weight * {0}]}}\n"
+    body += "self.register_forward_hook(lambda m, a, out: out * {0})"
     old = install(body.format(2)).Net(2)
     old.fs["mine"] = 1
     recorded = graphser.dumps(old)

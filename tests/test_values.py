@@ -53,7 +53,12 @@ VALUES = [
     *(pathlib.PureWindowsPath("C:/a"), datetime.date(2020, 1, 2), decimal.Decimal("1.10")),
     *(torch.bfloat16, torch.device("cpu"), torch.Size([2, 3]), torch.channels_last, torch.sparse_coo),
     *(np.float32(1.5), np.float64(2), np.bool_(True), np.str_("a"), np.str_(""), np.datetime64("2020-01-02")),
-    *(np.dtype(">i2"), np.dtype([("a", "f4"), ("b", "U3")]), types.SimpleNamespace(a=1)),
+    *(
+        np.dtype(">i2"),
+        np.dtype([("a", "f4"), ("b", "U3")]),
+        types.SimpleNamespace(a=1),
+        types.MappingProxyType({"a": 1}),
+    ),
     *(F.softplus, F.max_pool2d, torch.sigmoid, torch.Tensor.relu, nn.ReLU, np.float32, np.exp, np.mean),
 ]
 OWN = [Point(1, [2]), Permission.READ, Permission.READ | Permission.WRITE, Slotted(3), Vocabulary(a=1)]

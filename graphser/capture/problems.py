@@ -29,8 +29,8 @@ def dotted(owner: str | None, path: Iterable[object]) -> str:
 
 def refusal(problems: list[Problem]) -> SaveError:
     lines = ["These cannot be stored exactly, so nothing was written:"]
-    for owner, path, reason in problems[:_MOST_LISTED]:
-        lines.append(f"  {dotted(owner, path)[:_LONGEST_PATH] or 'the saved object'}: {reason}.")
+    for owner, steps, reason in problems[:_MOST_LISTED]:
+        lines.append(f"  {dotted(owner, steps)[:_LONGEST_PATH] or 'the saved object'}: {reason}.")
     if len(problems) > _MOST_LISTED:
         lines.append(f"  and {len(problems) - _MOST_LISTED} more.")
     paths = [path for problem in problems if (path := problem.attribute()) and len(path) <= _LONGEST_PATH]

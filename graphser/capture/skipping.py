@@ -2,6 +2,7 @@
 
 import fnmatch
 from collections.abc import Iterable
+from typing import Any
 
 from graphser.errors import SaveError, suggest
 
@@ -9,7 +10,7 @@ from graphser.errors import SaveError, suggest
 class Skipping:
     def __init__(self, patterns: str | Iterable[str] | None) -> None:
         listed = list(patterns) if isinstance(patterns, list | tuple | set | frozenset) else [patterns]
-        self.patterns = [] if patterns is None else listed
+        self.patterns: list[Any] = [] if patterns is None else listed
         if not all(isinstance(pattern, str) for pattern in self.patterns):
             raise SaveError(f"skip takes the paths of attributes, such as 'encoder.lock', not {patterns!r}.")
         self._used: set[str] = set()

@@ -70,7 +70,8 @@ def restore_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _patterns(uses: list[list[str]] | None) -> list[Any]:
-    return [pattern for use in uses or () for pattern in use or [True]]
+    everything: list[Any] = [True]
+    return [pattern for use in uses or () for pattern in use or everything]
 
 
 def _pairs(flag: str, texts: list[str]) -> list[tuple[str, str]]:

@@ -97,15 +97,10 @@ def _describe(graph: Graph, name: str) -> Line:
 def _footer(graph: Graph) -> Iterator[Line]:
     count, frozen = summary.total_counts(graph)
     nbytes = sum(block.nbytes for block in graph.blocks)
-    yield [
-        (
-            f"{len(graph.nodes):,} nodes, {count:,} parameters ({frozen:,} frozen), {nbytes:,} bytes of values",
-            "",
-        )
-    ]
-    yield [
-        ("Saved with " + ", ".join(f"{name} {version}" for name, version in graph.versions.items()), "dim")
-    ]
+    sizes = f"{count:,} parameters ({frozen:,} frozen), {nbytes:,} bytes of values"
+    versions = ", ".join(f"{name} {version}" for name, version in graph.versions.items())
+    yield [(f"{len(graph.nodes):,} nodes, {sizes}", "")]
+    yield [(f"Saved with {versions}", "dim")]
     if graph.metadata:
         yield [("Metadata: ", "bold"), (repr(graph.metadata), "")]
     untrusted = graph.untrusted

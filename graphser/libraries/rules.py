@@ -38,6 +38,7 @@ class Rules:
     on_change: tuple[Callable[[Any], None], ...]
 
 
+INCIDENTAL: set[Callable[..., Any]] = set()
 CONSTANTS: dict[int, tuple[str, str]] = {}
 _registered: dict[str, dict[type, list[Any]]] = defaultdict(lambda: defaultdict(list))
 _containers: set[type] = set()
@@ -97,6 +98,12 @@ def on_fill(*classes: type) -> Callable[[F], F]:
 def on_load(*classes: type) -> Callable[[F], F]:
     """`rule(instance)` runs when every node is whole, to rebuild what `on_save` left out, or to check."""
     return _decorator("on_load", classes)
+
+
+def incidental(rule: F) -> F:
+    """Mark an `on_load` rule that a script which builds the model can do without, such as a check."""
+    INCIDENTAL.add(rule)
+    return rule
 
 
 def on_change(*classes: type) -> Callable[[F], F]:

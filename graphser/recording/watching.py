@@ -37,7 +37,7 @@ class _Init(Deputy):
 
     def __get__(self, obj: Any, cls: type | None = None) -> Any:
         if self.original is None:
-            init = super(self.owner, cls if obj is None else obj).__init__  # type: ignore[arg-type, misc]
+            init = super(self.owner, cls if obj is None else obj).__init__  # type: ignore[arg-type]
         else:
             init = self.original.__get__(obj, cls)
         if obj is None or not (self.always or _thread.listeners):
@@ -180,7 +180,7 @@ def _family(root: type) -> list[type]:
     found = {root: None}
     pending = [root]
     while pending:
-        new = [cls for cls in type.__subclasses__(pending.pop()) if cls not in found]
+        new: list[type] = [cls for cls in type.__subclasses__(pending.pop()) if cls not in found]
         found.update(dict.fromkeys(new))
         pending += new
     return list(found)

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from graphser.errors import RestoreError
 from graphser.recording.members import NON_PERSISTENT, TABLES, Place, descendants, members
-from graphser.restore.construction import Construction
+from graphser.restore.built import Built
 from graphser.restore.likeness import Likeness
 from graphser.restore.overriding import modules_in
 from graphser.values.decoder import Decoder
 from graphser.values.hooks import is_hook_table
 
 
-def additions(built: Construction, name: str) -> list[str]:
+def additions(built: Built, name: str) -> list[str]:
     """Name the members that constructors made, that the file lacks, and that the user had not deleted."""
     node, made = built.nodes[name], built.made.get(name)
     if made is None:
@@ -35,7 +35,7 @@ def _is_skipped(member: str, skipped: tuple[str, ...]) -> bool:
 class Keeper:
     """Moves members from what a thorough constructor made into the loaded node."""
 
-    def __init__(self, built: Construction, unsound: dict[str, set[str]], decoder: Decoder) -> None:
+    def __init__(self, built: Built, unsound: dict[str, set[str]], decoder: Decoder) -> None:
         self.built, self._unsound, self._decoded = built, unsound, decoder
         self.initialised: list[str] = []  # the tensors that an override left without saved values
 
@@ -132,7 +132,7 @@ def _dtype(obj: Any) -> torch.dtype | None:
     return next((p.dtype for m in modules for p in m.parameters(False) if p.is_floating_point()), None)
 
 
-def dependence(built: Construction, other: Construction) -> dict[str, set[str]]:
+def dependence(built: Built, other: Built) -> dict[str, set[str]]:
     """Find the members that came out otherwise when the stand-ins had other values."""
     twins = [(obj, other.objects[name]) for name, obj in built.objects.items() if name in other.objects]
     same, unsound = Likeness(*twins, exact=True), {}

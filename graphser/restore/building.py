@@ -13,7 +13,7 @@ from graphser.libraries.rules import rules_for
 from graphser.recording.watching import paused
 from graphser.restore import finishing, overriding
 from graphser.restore.additions import Keeper, additions, dependence
-from graphser.restore.construction import Construction
+from graphser.restore.construction import construct
 from graphser.restore.overlay import install, salvage, saved_state
 from graphser.restore.plan import Plan
 from graphser.restore.resolver import Resolver
@@ -43,10 +43,13 @@ def restore(
         with paused(), torch.inference_mode(False):
             attempt = _Attempt(plan, {*plan.overrides})
             while more := attempt.fill():
-                thorough, attempt = attempt.thorough | more, None  # type: ignore[assignment]
+                thorough = attempt.thorough | more
+                del attempt  # with its tensors
                 attempt = _Attempt(plan, thorough)
             saved = attempt.parameters() if plan.overrides else {}
             root = attempt.finish()
+    except Unresolved as error:
+        raise RestoreError(str(error)) from error.__cause__
     except GraphserError:
         raise
     except Exception as error:
@@ -65,10 +68,10 @@ class _Attempt:
 
     def __init__(self, plan: Plan, thorough: set[str]) -> None:
         self.plan, self.thorough, self.nodes = plan, thorough, plan.graph.nodes
-        self.built = built = Construction(plan, thorough).run()
+        self.built = built = construct(plan, thorough)
         self.unsound = {}
         if thorough and built.used_stand_ins:
-            self.unsound = dependence(built, Construction(plan, thorough, other_stand_ins=True).run())
+            self.unsound = dependence(built, construct(plan, thorough, other_stand_ins=True))
         self.tensors = TensorStore(plan.graph, plan.placement)
         self.decoder = Decoder(plan.graph, plan.names, self.tensors, self._node)
         self.keeper = Keeper(built, self.unsound, self.decoder)
@@ -161,7 +164,7 @@ class _Attempt:
         ) from error
 
     def _reuse_constructed_tensors(self) -> None:
-        """What is kept of a constructor may refer to the parameters it made, so those get the saved values."""
+        """What is kept of a constructor may refer to the tensors it made, so those get the saved values."""
         taken = set(self.built.shared)
         for name, state in self.built.states.items():
             node, effect = self.nodes[name], self.built.effects.get(name)

@@ -9,15 +9,15 @@ from torch.optim import Optimizer
 from graphser.errors import RestoreError, Unresolved
 from graphser.libraries.rules import Call, package_of, rules_for, version_of
 from graphser.libraries.trusted import NAMES
-from graphser.recording.members import RECORDING
+from graphser.recording.members import BLANK, RECORDING
 from graphser.recording.notes import Recording, note_members
-from graphser.restore.construction import Construction
+from graphser.restore.built import Built
 from graphser.restore.likeness import Likeness
 from graphser.restore.overriding import overridden
 from graphser.restore.plan import Plan
 from graphser.values.decoder import Decoder
 from graphser.values.names import name_of
-from graphser.values.unfolding import require_modest, require_stored
+from graphser.values.unfolding import is_flat, require_modest, require_stored
 
 
 def set_properties(plan: Plan, objects: dict[str, Any]) -> None:
@@ -43,22 +43,24 @@ def _set_property(name: str, obj: Any, key: str, value: Any) -> None:
         descriptor.__set__(obj, value)
     elif not Likeness(exact=True)(now := getattr(obj, key), value):
         raise RestoreError(
-            f"{f'{name}.{key}'.lstrip('.')} was saved as {value!r}, but is now a read-only property that gives "
-            f"{now!r}. Give it a setter, or load the file with the code that saved it."
+            f"{f'{name}.{key}'.lstrip('.')} was saved as {value!r}, but is now a read-only property "
+            f"that gives {now!r}. Give it a setter, or load the file with the code that saved it."
         )
 
 
 def apply_rules(obj: Any) -> None:
     """Run the `on_load` rules. Those beyond what every module has go through attributes."""
-    cls: type = type(obj)
-    rules = rules_for(cls).on_load
-    if rules and rules != rules_for(nn.Module).on_load and name_of(cls) in NAMES:
-        require_modest(getattr(obj, "__dict__", None), f"the state of {cls.__name__}")
+    rules = rules_for(type(obj)).on_load
+    if rules and rules != rules_for(nn.Module).on_load:
+        state = getattr(obj, "__dict__", {})
+        deep = [state[key] for key in state.keys() - BLANK.keys() if not is_flat(state[key])]
+        if deep and name_of(type(obj)) in NAMES:
+            require_modest(deep, f"the state of {type(obj).__name__}")
     for rule in rules:
         rule(obj)
 
 
-def keep_recordings(built: Construction, decoder: Decoder, broken: set[str]) -> None:
+def keep_recordings(built: Built, decoder: Decoder, broken: set[str]) -> None:
     """Let each module keep its recorded call, so that saving it again loses nothing."""
     plan, nodes = built.plan, built.nodes
     watched: set[str] = set()
@@ -89,7 +91,7 @@ def _call(plan: Plan, name: str, decoder: Decoder) -> Call | None:
     return overridden(plan.class_of(name), call, plan.overrides[name]) if name in plan.overrides else call
 
 
-def doubts(built: Construction, initialised: list[str]) -> list[str]:
+def doubts(built: Built, initialised: list[str]) -> list[str]:
     plan, messages = built.plan, []
     for name, error in built.failures.items():
         cls = built.nodes[name].cls
@@ -111,8 +113,9 @@ def doubts(built: Construction, initialised: list[str]) -> list[str]:
                 changed[package].add(cls.__name__)
     for package, classes in sorted(changed.items()):
         messages.append(
-            f"The file was saved with {package} {plan.graph.versions[package]}, and this is {version_of(package)}. "
-            f"{', '.join(sorted(classes))} came back without a constructor, so may lack what is new. "
+            f"The file was saved with {package} {plan.graph.versions[package]}, and this is "
+            f"{version_of(package)}. {', '.join(sorted(classes))} came back without a constructor, "
+            "so may lack what is new. "
             "Check the outputs; to avoid this, build models inside `with graphser.GraphManager():`."
         )
     return messages

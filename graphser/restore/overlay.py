@@ -54,6 +54,7 @@ def salvage(decoder: Decoder, term: Term, made: Any) -> Any:
     try:
         return decoder.decode(term)
     except Unresolved:
+        fields: Any
         kind, *fields = decoder.graph.values[term] if type(term) is ValueRef else [type(term).__name__, term]
         if kind == "tuple":
             fields = fields if type(term) is ValueRef else term

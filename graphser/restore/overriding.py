@@ -82,14 +82,21 @@ class Effect:
 class Comparison:
     """The old call made twice and the new call made once. What differs between the first two is chance."""
 
-    def __init__(self, graph: Graph, first: Any, second: Any, new: Any, changes: dict[str, Any]) -> None:
-        self.graph, self.changes, self.top = graph, changes, new
+    def __init__(self, graph: Graph, twins: list[Any], new: Any, changes: dict[str, Any]) -> None:
+        self.graph, self.twins, self.changes, self.top = graph, twins, changes, new
+        first, second = twins
         self.given = {id(m) for value in changes.values() for m in modules_in(value)}
         self.steady = Likeness((first, second))
         self.unchanged = Likeness((first, new), unique=self.given)
 
-    def effect(self, node: NodeDescriptor, first: Any, second: Any, new: Any, adopted: set[str]) -> Effect:
-        before, again, after = _values(first), _values(second), _values(new)
+    def corresponds(self, child: Any, counterparts: list[Any]) -> bool:
+        """Tell whether the old call made a child of the same class in the same place."""
+        return id(child) not in self.given and {type(c).__name__ for c in counterparts} == {
+            type(child).__name__
+        }
+
+    def effect(self, node: NodeDescriptor, twins: list[Any], new: Any, adopted: set[str]) -> Effect:
+        before, again, after = map(_values, (*twins, new))
         effect = Effect(gone=[name for name in before if name not in after])
         for name, value in after.items():
             named = new is self.top and name in self.changes

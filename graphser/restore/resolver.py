@@ -15,7 +15,7 @@ from graphser.values.names import MISSING, is_obtainable, walk
 from graphser.values.unfolding import require_modest
 
 # Refused whatever is trusted: a file never unpickles, nor runs text as code.
-_NEVER = Trust(
+NEVER = Trust(
     [
         *("pickle", "_pickle", "marshal", "dill", "cloudpickle", "joblib.numpy_pickle", "shelve"),
         *("builtins.eval", "builtins.exec", "builtins.compile"),
@@ -45,7 +45,7 @@ class Resolver:
         groups = [
             [self.renamed(name) for name in group if not self._is_live(name)] for group in (names, called)
         ]
-        if never := sorted(name for name in groups[0] if _NEVER.covers(name)):
+        if never := sorted(name for name in {*groups[0]} - trusted.NAMES if NEVER.covers(name)):
             raise UntrustedError(f"The file names {', '.join(never)}. graphser never unpickles or runs text.")
         if missing := [name for name in trusted.untrusted(*groups) if not self.trust.covers(name)]:
             raise _untrusted(missing)
@@ -114,14 +114,16 @@ class Resolver:
         return name in self._live and self.renamed(name) is name
 
     def _find(self, name: Name, parts: list[str]) -> Any:
-        listed = name in trusted.NAMES or name in self.trust.names
-        if _NEVER.covers(name) or not (listed or self.trust.covers(name)):
+        reviewed, listed = name in trusted.NAMES, name in self.trust.names
+        if not reviewed and (NEVER.covers(name) or not self.trust.covers(name)):
             raise _untrusted([name])
         found = self._look_up(name, parts)
         if found is MISSING or isinstance(found, types.ModuleType):
             raise _moved(name, f"{name.module} has no {'.'.join(parts)}")
+        if reviewed:
+            return found
         home = dotted(found.fget if isinstance(found, property) else found)
-        if _NEVER.covers(home) or not (listed or self.trust.covers(home)):
+        if NEVER.covers(home) or not (listed or self.trust.covers(home)):
             raise UntrustedError(
                 f"The file names {name}, which {name.module} only imports: it is {home}. "
                 f"If you trust the file with that, add {home!r} to trust."
@@ -129,7 +131,7 @@ class Resolver:
         return found
 
     def _look_up(self, name: Name, parts: list[str]) -> Any:
-        for count in range(len(parts), 0, -1):
+        for count in range(len(parts), 0, -1) if self.trust.objects else ():
             given = self.trust.objects.get(".".join([name.module, *parts[:count]]))
             if given is not None and (count == len(parts) or isinstance(given, type)):
                 return walk(given, parts[count:])

@@ -142,9 +142,9 @@ def _unpack(data: bytes, blocks: list[Block], source: Source) -> Graph:
         validate_form(form)
     nodes = {name: _descriptor(forms[form], args, members) for name, form, args, members in fields["nodes"]}
     require(len(nodes) == len(fields["nodes"]), "two nodes have one name")
-    views = [None] * len(fields["blocks"])
+    views: list[View | None] = [None] * len(fields["blocks"])
     for index, view in fields["views"].items():
-        views[index] = View(*view)  # type: ignore[call-overload]
+        views[index] = View(*view)
     graph = Graph(
         nodes=nodes,
         metadata=fields["metadata"],

@@ -57,7 +57,7 @@ def follow(index: Index, decisions: dict[int, tuple[Any, bool]], chosen: dict[st
     """Put a frozen batch norm in predict mode and release an unlocked one, unless its mode was chosen."""
     for name, module in index.modules.items():
         if isinstance(module, _BatchNorm) and name not in chosen and has_statistics(module):
-            own = list(module.parameters(recurse=False)) or [module]
+            own: list[Any] = list(module.parameters(recurse=False)) or [module]
             trains = [decisions[id(thing)][1] for thing in own if id(thing) in decisions]
             if any(trains):
                 flags = [(p, p.requires_grad) for p in module.parameters(recurse=False)]
@@ -84,8 +84,8 @@ def remove(name: str, module: nn.Module) -> None:
     """Turn a batch norm into an `Identity` in place, so that all references to it and its hooks stay good."""
     if not is_plain(module):
         raise RestoreError(
-            f"Cannot remove {name!r}: {type(module).__name__} has a forward of its own, which may do more than "
-            "normalise. Give it another mode with a dict of patterns."
+            f"Cannot remove {name!r}: {type(module).__name__} has a forward of its own, which may do "
+            "more than normalise. Give it another mode with a dict of patterns."
         )
     training = module.training
     set_mode(module, "train")

@@ -109,6 +109,7 @@ def _verify(name: str, model: nn.Module, twin: nn.Module, patch: torch.Tensor) -
         outputs = tensors_in(twin.eval()(image.clone()))
         for start, place in ((0, 0), (margin, -1)):
             window = image[:, :, *(slice(start, start + n) for n in size)].clone()
+            corner: list[Any] = [place] * len(size)
             expected = [output.flatten(1) for output in tensors_in(model.eval()(window))]
-            if problem := difference(expected, [output[:, :, *[place] * len(size)] for output in outputs]):
+            if problem := difference(expected, [output[:, :, *corner] for output in outputs]):
                 raise refusal(name, type(model).__name__, f"would be wrong: for a single window, {problem}")

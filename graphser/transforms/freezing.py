@@ -77,7 +77,7 @@ def _narrowest(claims: list[Claim]) -> bool:
     for claim in claims:
         if claim.width == best.width and claim.trains != best.trains:
             raise RestoreError(
-                f"The patterns {best.pattern!r} and {claim.pattern!r} of freeze and unlock overlap, and neither "
-                "is narrower. Name the parameters more closely."
+                f"The patterns {best.pattern!r} and {claim.pattern!r} of freeze and unlock overlap, "
+                "and neither is narrower. Name the parameters more closely."
             )
     return best.trains

@@ -57,7 +57,7 @@ def decode_dtype(decoder: Decoder, description: Term) -> np.dtype[Any]:
 
 
 def _describe(encoder: Encoder, dtype: np.dtype[Any]) -> Term:
-    description = dtype.descr if dtype.names else dtype.str
+    description: Any = dtype.descr if dtype.names else dtype.str
     if dtype.kind == "T" or dtype.metadata or npy.descr_to_dtype(description) != dtype:
         raise Unstorable(f"the NumPy dtype {dtype} is not supported. Convert it with astype")
     return encoder.encode(description)

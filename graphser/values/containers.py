@@ -1,7 +1,9 @@
 """Lists, dicts, sets and their kin, and weak references."""
 
+import gc
 import weakref
 from collections import OrderedDict, defaultdict, deque
+from types import MappingProxyType
 from typing import Any
 
 from graphser.errors import Unstorable
@@ -78,6 +80,16 @@ def _filled(decoder: Decoder, mapping: Any, items: tuple[Term, ...]) -> Any:
     return mapping
 
 
+@encodes(MappingProxyType)
+def encode_proxy(encoder: Encoder, value: MappingProxyType[Any, Any]) -> Entry:
+    return "proxy", encoder.encode(gc.get_referents(value)[0])  # the mapping itself, which may be shared
+
+
+@decodes("proxy")
+def decode_proxy(decoder: Decoder, mapping: Term) -> MappingProxyType[Any, Any]:
+    return MappingProxyType(decoder.decode(mapping))
+
+
 @encodes(deque)
 def encode_deque(encoder: Encoder, value: deque[Any]) -> Entry:
     return "deque", value.maxlen, *encoder.each(value)
@@ -118,7 +130,7 @@ def decode_frozenset(decoder: Decoder, *items: Term) -> frozenset[Any]:
 @encodes(weakref.ref)
 def encode_weak(encoder: Encoder, value: weakref.ref[Any]) -> Entry:
     """The entry is finished by `settle_weak`, once it is known whether the target is stored."""
-    if value.__callback__ is not None:  # type: ignore[attr-defined]
+    if value.__callback__ is not None:
         raise Unstorable("it is a weak reference with a callback")
     if (target := value()) is not None:
         encoder.weak.append((encoder.memo[id(value)], target, encoder.owner, [*encoder.path]))

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from typing import Any
 
+from torch.nn.modules.module import _WrappedHook
 from torch.utils.hooks import RemovableHandle
 
 from graphser.graph import Term
@@ -40,6 +41,25 @@ def decode_hooks(decoder: Decoder, numbers: tuple[int, ...], *hooks: Term) -> Ta
     table = decoder.remember(OrderedDict())
     table.update(zip([fresh_id(decoder, number) for number in numbers], decoder.each(hooks), strict=True))
     return table
+
+
+@encodes(_WrappedHook)
+def encode_wrapped(encoder: Encoder, wrapped: _WrappedHook) -> Entry:
+    """torch's holder for a hook of `load_state_dict`. Every GPyTorch module has one."""
+    module = wrapped.module() if wrapped.with_module else None
+    return "wrapped", encoder.encode(wrapped.hook), encoder.encode(module)
+
+
+@decodes("wrapped")
+def decode_wrapped(decoder: Decoder, hook: Term, module: Term) -> _WrappedHook:
+    wrapped = decoder.remember(object.__new__(_WrappedHook))
+    state = {
+        "hook": decoder.decode(hook),
+        "module": decoder.decode(module),
+        "with_module": module is not None,
+    }
+    wrapped.__setstate__(state)
+    return wrapped
 
 
 @encodes(RemovableHandle)

@@ -69,7 +69,7 @@ def _functions(thing: Any) -> list[types.FunctionType]:
     for holder in holders:
         for part in (holder.fget, holder.fset) if isinstance(holder, property) else (holder,):
             if callable(part):
-                found += [part, inspect.unwrap(part)]  # type: ignore[arg-type]
+                found += [part, inspect.unwrap(part)]
     functions = [part for part in found if isinstance(part, types.FunctionType)]
     if isinstance(thing, type):
         defaults = [

@@ -131,9 +131,8 @@ class TensorStore:
         """Lay blocks that shared a storage side by side in one."""
         blocks = [self.graph.blocks[index] for index in indices]
         homes = {self._homes.get(i) or (CPU, TORCH_DTYPES[block.dtype]) for i, block in zip(indices, blocks)}
-        if len(homes) == 1 and all(
-            block.dtype != "U8" for block in blocks
-        ):  # bytes may be viewed as anything
+        typed = all(block.dtype != "U8" for block in blocks)  # bytes may be viewed as something wider
+        if len(homes) == 1 and typed:
             device, dtype = homes.pop()
             sizes = [math.prod(block.shape) for block in blocks]
             pieces = torch.empty(sum(sizes), dtype=dtype, device=device).split(sizes)

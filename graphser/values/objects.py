@@ -21,7 +21,7 @@ Entry = tuple[Term, ...]
 _NEVER = {
     types.ModuleType: "it is a Python module. Import it where it is used",
     types.CodeType: "it is code, which a file never holds",
-    torch.ScriptObject: "it is a TorchScript object, as in a quantized layer. Save the model as it was before",
+    torch.ScriptObject: "it is a TorchScript object, as in a quantized layer. Save the unquantized model",
     torch.UntypedStorage: "it is a bare storage. Keep a tensor instead",
     torch.TypedStorage: "it is a bare storage. Keep a tensor instead",
 }
@@ -37,7 +37,8 @@ def encode_any(encoder: Encoder, value: Any) -> Term:
 
 def encode_object(encoder: Encoder, value: Any) -> Entry:
     reduce = encoder.reducer(type(value)) or _reduce
-    build, args, state, items, pairs = (*reduce(value), None, None, None)[:5]
+    parts: list[Any] = [*reduce(value), None, None, None]
+    build, args, state, items, pairs = parts[:5]
     if build is copyreg.__newobj_ex__ and not args[2]:  # type: ignore[attr-defined]
         build, args = copyreg.__newobj__, (args[0], *args[1])  # type: ignore[attr-defined]
     if build is copyreg.__newobj__:  # type: ignore[attr-defined]
@@ -45,7 +46,7 @@ def encode_object(encoder: Encoder, value: Any) -> Entry:
     else:
         kind = "call"
     if isinstance(build, types.MethodType) and isinstance(build.__self__, type):
-        build, args = build.__func__, (build.__self__, *args)
+        args, build = (build.__self__, *args), build.__func__
     encoder.building.add(id(value))
     try:
         head = kind, encoder.name(build), encoder.encode(tuple(args))

@@ -79,7 +79,9 @@ def _member(ref: int, tensor: Tensor, flags: int) -> Member:
         raise Unstorable("it is a tensor whose memory has been freed, as a sharded parameter's is")
     if tensor.is_conj() or tensor.is_neg():
         flags |= CONJUGATE * tensor.is_conj() | NEGATIVE * tensor.is_neg()
-    return Member(storage + offset, storage + offset + nbytes, ref, tensor, flags, storage, shape, dtype, ordinary)
+    return Member(
+        storage + offset, storage + offset + nbytes, ref, tensor, flags, storage, shape, dtype, ordinary
+    )
 
 
 def overlapping(members: list[Member]) -> Iterator[list[Member]]:

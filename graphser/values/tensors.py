@@ -145,12 +145,15 @@ def decode_data(decoder: Decoder, shape: tuple[int, ...], layout: str, *terms: T
             if per_tensor
             else torch._make_per_channel_quantized_tensor
         )
-        return make(*parts)  # type: ignore[operator]
+        return make(*parts)
     try:
         if layout == "sparse_coo":
-            return torch.sparse_coo_tensor(*parts[:2], shape, is_coalesced=parts[2], check_invariants=True)
+            return torch.sparse_coo_tensor(
+                parts[0], parts[1], shape, is_coalesced=parts[2], check_invariants=True
+            )
+        compressed, plain, values = parts
         return torch.sparse_compressed_tensor(
-            *parts, shape, layout=vars(torch)[layout], check_invariants=True
+            compressed, plain, values, shape, layout=vars(torch)[layout], check_invariants=True
         )
     except RuntimeError as error:
         raise FormatError(f"The file holds a malformed sparse tensor: {error}") from error

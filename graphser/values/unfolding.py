@@ -5,6 +5,7 @@ fine as attributes. Hashing, printing or copying one never ends.
 """
 
 import functools
+import types
 from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any
@@ -23,6 +24,13 @@ Parts = Callable[[Any], Collection[Any]]
 def require_modest(value: Any, use: str) -> None:
     """Check a value that is handed to other code. Modules count as one item each."""
     _require(value, use, _parts)
+
+
+def is_flat(value: Any) -> bool:
+    """Tell at a glance that a value needs no check."""
+    if type(value) is dict:
+        return ATOMS.issuperset(map(type, value)) and all(isinstance(v, nn.Module) for v in value.values())
+    return type(value) in ATOMS or type(value) in (torch.Size, types.FunctionType, types.BuiltinFunctionType)
 
 
 def hashable(keys: list[Any]) -> list[Any]:

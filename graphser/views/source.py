@@ -7,7 +7,7 @@ import torch
 
 from graphser.errors import GraphserError
 from graphser.recording.watching import paused
-from graphser.restore.resolver import _NEVER
+from graphser.restore.resolver import NEVER
 from graphser.views.code.modules import Writer
 from graphser.views.reading import graph_of
 
@@ -20,7 +20,7 @@ def to_python(model_or_file: Any) -> str:
     It takes a live model, a `Graph` or a file. What cannot be written as code raises `GraphserError`.
     """
     graph = graph_of(model_or_file)
-    if evaluators := sorted(filter(_NEVER.covers, graph.names)):
+    if evaluators := sorted(filter(NEVER.covers, graph.names)):
         raise GraphserError(
             f"The model names {', '.join(evaluators)}, which would run text as code. Remove that."
         )

@@ -10,7 +10,7 @@ from gpytorch.mlls.kl_gaussian_added_loss_term import KLGaussianAddedLossTerm
 from gpytorch.utils.nearest_neighbors import NNUtil
 from gpytorch.utils.quadrature import GaussHermiteQuadrature1D
 
-from graphser.libraries.rules import Call, costs, on_change, on_load, on_save
+from graphser.libraries.rules import Call, costs, incidental, on_change, on_load, on_save
 from graphser.libraries.torch.state import require_tensor
 
 _EMPTIED = "prediction_strategy", "distance_module"
@@ -59,6 +59,7 @@ def store_priors_by_name(module: gpytorch.Module, state: dict[str, Any]) -> None
 
 
 @on_load(gpytorch.Module)
+@incidental
 def register_priors_by_name(module: gpytorch.Module) -> None:
     if not (priors := vars(module).get("_priors")):
         return

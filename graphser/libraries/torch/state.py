@@ -12,7 +12,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from graphser.errors import FormatError, Unstorable
 from graphser.graph.terms import is_dunder
-from graphser.libraries.rules import constants, on_change, on_fill, on_load, on_save, stored_as
+from graphser.libraries.rules import constants, incidental, on_change, on_fill, on_load, on_save, stored_as
 
 constants(
     constraints,
@@ -63,7 +63,7 @@ def leave_out_weight_aliases(module: nn.RNNBase, state: dict[str, Any]) -> None:
 @on_change(nn.RNNBase)
 def alias_weights(module: nn.RNNBase) -> None:
     """A parametrized weight is left for `forward` to fetch, since computing it may move its buffers."""
-    held = {**vars(module), **module._buffers, **module._parameters}
+    held: dict[str, Any] = {**vars(module), **module._buffers, **module._parameters}
     module._flat_weights = weights = [held.get(name) for name in module._flat_weights_names]
     if any(map(is_dunder, module._flat_weights_names)):
         raise FormatError("The file gives a dunder attribute as a weight, which is never allowed.")
@@ -71,6 +71,7 @@ def alias_weights(module: nn.RNNBase) -> None:
 
 
 @on_load(nn.Module)
+@incidental
 def check_hooks_name_tensors(module: nn.Module) -> None:
     """These hooks read and set the attribute that a stored string names."""
     for hook in module._forward_pre_hooks.values():
@@ -80,6 +81,7 @@ def check_hooks_name_tensors(module: nn.Module) -> None:
 
 
 @on_load(prune.BasePruningMethod, WeightNorm, SpectralNorm)
+@incidental
 def check_hook_name(hook: Any) -> None:
     """A file may put such a hook anywhere, not only where the check above finds it."""
     name = vars(hook).get("_tensor_name", ""), vars(hook).get("name", "")

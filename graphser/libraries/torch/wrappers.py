@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from graphser.libraries.rules import on_fill, on_load, on_save, unwraps
+from graphser.libraries.rules import incidental, on_fill, on_load, on_save, unwraps
 
 _COMPILED_CODE = "forward", "_forward", "dynamo_ctx", "get_compiler_config", "_torchdynamo_orig_callable"
 
@@ -40,6 +40,7 @@ def run_eagerly(module: nn.Module) -> None:
 
 
 @on_load(nn.DataParallel)
+@incidental
 def forget_absent_devices(module: nn.DataParallel[Any]) -> None:
     """Without devices it calls its module directly, which is right for weights that lie on the CPU."""
     if type(module) is nn.DataParallel and all(tensor.is_cpu for tensor in module.parameters()):

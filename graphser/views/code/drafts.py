@@ -17,7 +17,7 @@ from graphser.errors import FormatError, GraphserError, Unresolved
 from graphser.graph import Graph, Name, TensorRef, Term
 from graphser.graph.blocks import META
 from graphser.graph.graph import owned
-from graphser.libraries.rules import Call, rules_for
+from graphser.libraries.rules import INCIDENTAL, Call, rules_for
 from graphser.recording.members import NON_PERSISTENT, RECORDING, blank_state
 from graphser.restore import Resolver
 from graphser.restore.budget import Budget, OverBudget
@@ -27,9 +27,6 @@ from graphser.values.decoder import Decoder
 from graphser.values.loading import TensorStore
 from graphser.values.placement import Placement
 from graphser.views.reading import entry
-
-# How the names begin of those rules at load that a script has no need of, or has statements for.
-_NEEDLESS_RULES = "check_", "forget_", "register_priors_"
 
 
 class Unknown(nn.Module):
@@ -50,7 +47,7 @@ def is_finished_by_load(cls: type | None) -> bool:
     if cls is None:
         return False
     rules = {*rules_for(cls).on_load, *rules_for(cls).on_fill} - {*rules_for(nn.Module).on_fill}
-    return any(not rule.__name__.startswith(_NEEDLESS_RULES) for rule in rules)
+    return any(rule not in INCIDENTAL for rule in rules)
 
 
 class Drafts:
