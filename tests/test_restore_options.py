@@ -63,7 +63,7 @@ def moved_by_training(model):
         ({"batchnorm": "train", "freeze": True}, STATISTICS),
         ({"batchnorm": {"body.0.bn1": "train", "*": "const"}}, KEYS - NORMS | under("body.0.bn1")),
     ],
-    ids=repr,
+    ids=lambda value: repr(value) if isinstance(value, dict) else "",
 )
 def test_training_moves_the_right_tensors(options, expected):
     model = load(**options)
@@ -82,7 +82,7 @@ def test_training_moves_the_right_tensors(options, expected):
         ({"batchnorm": "const"}, {"batchnorm": "predict"}, KEYS - STATISTICS),
         ({"batchnorm": "const"}, {"freeze": "body", "unlock": "body.0.bn1.bias"}, None),
     ],
-    ids=repr,
+    ids=lambda value: repr(value) if isinstance(value, dict) else "",
 )
 def test_a_second_load_undoes_the_first(first, second, expected):
     expected = expected or HEAD | under("body.0.bn1.bias") | (STATISTICS & under("body.0.bn1"))
@@ -177,7 +177,7 @@ def test_options_reach_a_dict_and_modules_outside_the_tree():
         ({"only": "model"}, "holds neither"),
         ({"mmap": True}, "local file"),
     ],
-    ids=repr,
+    ids=lambda value: repr(value) if isinstance(value, dict) else "",
 )
 def test_mistakes_are_explained(options, message):
     with pytest.raises(graphser.RestoreError, match=message):

@@ -64,7 +64,7 @@ VALUES = [
 OWN = [Point(1, [2]), Permission.READ, Permission.READ | Permission.WRITE, Slotted(3), Vocabulary(a=1)]
 
 
-@pytest.mark.parametrize("value", [*VALUES, *OWN, double, Vocabulary.empty], ids=lambda v: ascii(v)[:30])
+@pytest.mark.parametrize("value", [*VALUES, *OWN, double, Vocabulary.empty], ids=lambda v: type(v).__name__)
 def test_value_comes_back_equal(value):
     trust = [] if any(value is other for other in VALUES) else [__name__]
     loaded = roundtrip([value], trust=trust)[0]

@@ -180,7 +180,8 @@ def _family(root: type) -> list[type]:
     found = {root: None}
     pending = [root]
     while pending:
-        new: list[type] = [cls for cls in type.__subclasses__(pending.pop()) if cls not in found]
+        subclasses: list[type] = type.__subclasses__(pending.pop())
+        new = [cls for cls in subclasses if cls not in found]
         found.update(dict.fromkeys(new))
         pending += new
     return list(found)

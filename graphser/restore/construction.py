@@ -82,9 +82,8 @@ class _Pass:
         self.built.maker[name] = name
         self.whole.add(name)
         try:
-            comparison = (
-                self._call_overridden(name, obj) if name in self.plan.overrides else self._call(name, obj)
-            )
+            run = self._call_overridden if name in self.plan.overrides else self._call
+            comparison = run(name, obj)
             self.whole.update(self.built.adopt(name, thorough=self.in_full, comparison=comparison))
         except Exception as error:
             self._give_way(name, error)

@@ -64,7 +64,8 @@ def leave_out_weight_aliases(module: nn.RNNBase, state: dict[str, Any]) -> None:
 def alias_weights(module: nn.RNNBase) -> None:
     """A parametrized weight is left for `forward` to fetch, since computing it may move its buffers."""
     held: dict[str, Any] = {**vars(module), **module._buffers, **module._parameters}
-    module._flat_weights = weights = [held.get(name) for name in module._flat_weights_names]
+    weights: list[Any] = [held.get(name) for name in module._flat_weights_names]
+    module._flat_weights = weights
     if any(map(is_dunder, module._flat_weights_names)):
         raise FormatError("The file gives a dunder attribute as a weight, which is never allowed.")
     module._flat_weight_refs = [weakref.ref(set() if weight is None else weight) for weight in weights]
