@@ -5,6 +5,8 @@ import math
 import random
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -80,6 +82,8 @@ FAITHFUL = {
     "token": lambda m, x: m.gain.expand(x.shape[0], -1) * x,
     "type_test": lambda m, x: m.fc(x) if isinstance(x, torch.Tensor) and torch.is_tensor(x) else -x,
     "layer_made_in_forward": lambda m, x: nn.Softmax(dim=1)(m.fc(m.fc(x))),
+    "mode_of_a_layer": lambda m, x: F.dropout(m.fc(x), 0.5, m.bn.training),
+    "numpy_on_a_size": lambda m, x: np.float32(2) * m.fc(x) / np.sqrt(x.size(-1)) * (np.float64(0) < x),
     **{f.__name__: f for f in (writes_in_place, writes_to_a_numpy_constant, counts_in_a_buffer)},
     **{f.__name__: f for f in (stops_a_gradient, keeps_its_activation, attends)},
 }
@@ -217,6 +221,16 @@ def assigns_data(m, x):
     return x
 
 
+def switches_a_mode(m, x):
+    return m.bn.eval()(x)
+
+
+def borrows_a_setting(m, x):
+    eps, m.bn.eps = m.bn.eps, 1.0
+    x, m.bn.eps = m.bn(x), eps
+    return x
+
+
 def uses_autocast(m, x):
     with torch.autocast("cpu"):
         return m.fc(x)
@@ -243,6 +257,10 @@ def uses_autocast(m, x):
         (averages, "attribute 'count'"),
         (assigns_data, "assigns to a tensor's `data`"),
         (uses_autocast, "autocast"),
+        (switches_a_mode, "the mode of 'bn'"),
+        (borrows_a_setting, "attribute 'bn.eps'"),
+        (lambda m, x: x if m.bn.training else -x, "branches on `self.training`"),
+        (lambda m, x: x * np.cbrt(x.size(0)), "NumPy's `cbrt`"),
     ],
 )
 def test_what_cannot_be_traced_is_refused(function, message):
@@ -250,6 +268,61 @@ def test_what_cannot_be_traced_is_refused(function, message):
     with pytest.raises(GraphserError, match=message):
         trace(model)
     assert model.training is True and (model.calls, model.history, model.count) == (0, [], 0)
+
+
+def test_a_hook_that_replaces_a_weight_is_refused():
+    model = Model(FAITHFUL["dropout"])
+    model.fc.full = model.fc._parameters.pop("weight")
+    model.fc.weight = model.fc.full.detach()
+    model.fc.register_forward_pre_hook(lambda layer, args: setattr(layer, "weight", layer.full.tril()))
+    with pytest.raises(GraphserError, match="attribute 'fc.weight'"):
+        trace(model)
+
+
+class KeepsStatistics(Model):
+    def train(self, mode=True):
+        super().train(mode)
+        self.bn.train(mode and not self.frozen)
+        return self
+
+
+def test_a_train_of_its_own_must_do_what_a_networks_does():
+    model = KeepsStatistics(FAITHFUL["dropout"])
+    model.frozen = True
+    with pytest.raises(GraphserError, match="overrides `train`, which treats 'bn'"):
+        trace(model)
+    model.frozen = False
+    assert_same(model, trace(model), X)
+
+
+def test_a_recurrent_layer_may_be_flattened():
+    model = Model(lambda m, x: m.rnn.flatten_parameters() or m.rnn(x)[0])
+    model.rnn = nn.LSTM(6, 2)
+    assert_same(model, trace(model), X)
+    assert "flatten_parameters" not in vars(model.rnn)
+
+
+def test_other_threads_go_on_and_every_patch_is_undone():
+    patched = [vars(torch), vars(torch.Tensor), vars(nn.Module), vars(math), globals()]
+    before = [dict(names) for names in patched]
+    bystander, answers, both_started = nn.Linear(6, 2), [], threading.Barrier(2)
+    bystander.register_full_backward_hook(lambda *gradients: None)
+
+    def waits_for_another_thread(m, x):
+        answers.append(others.submit(bystander, X).result())
+        return m.fc(x)
+
+    def traced(model):
+        both_started.wait()
+        return trace(model)
+
+    models = [Model(waits_for_another_thread) for _ in range(2)]
+    with ThreadPoolExecutor(1) as others, ThreadPoolExecutor(2) as tracers:
+        nets = list(tracers.map(traced, models))
+    assert answers and all(torch.equal(answer, bystander(X)) for answer in answers)
+    assert all(torch.equal(net(X), model.fc(X)) for net, model in zip(nets, models))
+    assert all(now[name] is value for now, old in zip(patched, before) for name, value in old.items())
+    assert "len" not in globals() and "expand" not in vars(torch.Tensor)
 
 
 def test_the_refusal_names_the_module():

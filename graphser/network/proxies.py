@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -18,6 +19,14 @@ from graphser.network.steps import items_in
 _FIELDS = {name for result in torch.return_types.all_return_types for name in vars(result)["__match_args__"]}
 # Questions whose answer neither training nor `.to()` changes. They are answered while tracing.
 _STATIC = {"shape", "size", "dim", "ndim", "numel", "nelement", "is_floating_point", "__len__", "__hash__"}
+# NumPy's functions of a size, as in `np.sqrt(x.size(-1))`, and its scalars' operators, by NumPy's names.
+_UFUNCS = {
+    **{name: getattr(math, name) for name in ("sqrt", "exp", "log", "log2", "log10")},
+    **{"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv},
+    **{"floor_divide": operator.floordiv, "remainder": operator.mod, "power": operator.pow},
+    **{"less": operator.lt, "less_equal": operator.le, "equal": operator.eq, "not_equal": operator.ne},
+    **{"greater": operator.gt, "greater_equal": operator.ge},
+}
 
 
 class Traced(fx.Proxy):
@@ -35,6 +44,12 @@ class Traced(fx.Proxy):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.tracer.create_proxy("call_function", ops.set_item, (self, key, value), {})
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        """Without this, NumPy would call the method of its function's name, which a size lacks."""
+        if method != "__call__" or kwargs or ufunc.__name__ not in _UFUNCS:
+            raise TraceError(f"it calls NumPy's `{ufunc.__name__}` on a traced value; use torch or math")
+        return self.tracer.create_proxy("call_function", _UFUNCS[ufunc.__name__], args, {})
 
 
 class _Attribute(Traced, fx.proxy.Attribute):

@@ -1,8 +1,10 @@
 """One symbolic run of a model, written down as steps."""
 
+import contextlib
 import inspect
 import operator
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +23,21 @@ def _autocast() -> list[bool]:
     return [torch.is_autocast_enabled(device) for device in ("cpu", "cuda")]
 
 
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return vars(module) | module._parameters | module._buffers
+
+
+@contextlib.contextmanager
+def _without_flattening(model: nn.Module) -> Iterator[None]:
+    """`flatten_parameters` only packs an RNN's weights for cuDNN, which the layer also does by itself."""
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase) and "flatten_parameters" not in vars(module):
+                vars(module)["flatten_parameters"] = lambda: None
+                undo.callback(vars(module).pop, "flatten_parameters")
+        yield
+
+
 class Recorder(fx.Tracer):
     """Fills `steps`, `result`, and `constants` with the tensors that are neither parameter nor buffer.
 
@@ -36,6 +53,7 @@ class Recorder(fx.Tracer):
         self.inside = [""]
         self._names: dict[fx.Node, str] = {}
         self._autocast = _autocast()
+        self._thread = threading.get_ident()
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._leaves = {
             id(module) for module in model.modules() if module is not model and leaves.is_leaf(module)
@@ -45,24 +63,26 @@ class Recorder(fx.Tracer):
         }
         self._held = Snapshot(model).tensors
         self._tensor_nodes: dict[int, fx.Node] = {}
+        self._attributes: dict[nn.Module, dict[str, Any]] = {}
 
     def record(self, inputs: dict[str, Step], call: Callable[[dict[str, Any]], Any]) -> None:
         """Run `call`, which calls the model, on proxies for the inputs. The caller restores the model."""
-        traced = {path: m for path, m in self.model.named_modules() if id(m) not in self._leaves}
-        sources = [getattr(inspect.unwrap(module.forward), "__globals__", {}) for module in traced.values()]
+        traced = [module for module in self.model.modules() if id(module) not in self._leaves]
+        sources = [getattr(inspect.unwrap(module.forward), "__globals__", {}) for module in traced]
 
         def symbolic_run() -> None:
             arguments = {name: self._add(name, step) for name, step in inputs.items()}
             arguments |= {name: step.target for name, step in inputs.items() if step.kind == "fixed"}
-            for path, module in traced.items():
+            for path, module in self.model.named_modules():
                 flag = self._add(f"{path}.training".lstrip("."), Step("training", path))
                 vars(module)["training"] = flag if self.training is None else self.training
+                self._attributes[module] = _attributes(module)
             with builtins_for_proxies(s for s in sources if s.get("__package__") != "torch.nn.modules"):
                 with RecordEveryCall(self):
                     output = call(arguments)
                 self.result = self._values(self.create_arg(output))
 
-        with torch.enable_grad():
+        with torch.enable_grad(), _without_flattening(self.model):
             self.trace(lambda: symbolic_run())
 
     def proxy(self, node: fx.Node) -> Traced:
@@ -83,9 +103,12 @@ class Recorder(fx.Tracer):
         raise TraceError("it loops over a traced value, or unpacks one with `*`")
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:  # fx sends every thread's calls here.
+            return forward(*args, **kwargs)
         path = self._paths.get(id(m), self.inside[-1])
 
         def as_one_step(*args: Any, **kwargs: Any) -> Any:
+            self._require_unchanged(m)
             return self.create_proxy("call_module", path, args, kwargs)
 
         if id(m) in self._leaves and not leaves.has_foreign_hooks(m):
@@ -105,6 +128,16 @@ class Recorder(fx.Tracer):
                 output = self._add(path, Step("function", ops.identity, (self._values(output.node),)))
         self.inside.pop()
         return output
+
+    def _require_unchanged(self, leaf: nn.Module) -> None:
+        """A step calls the layer as it was before `forward`, even if `forward` undoes its change later."""
+        for module in leaf.modules():
+            now = _attributes(module)
+            for name, value in self._attributes.get(module, {}).items():
+                if now.get(name) is not value:
+                    path = self._paths[id(module)]
+                    what = f"the mode of {path!r}" if name == "training" else f"the attribute '{path}.{name}'"
+                    raise TraceError(f"its forward changes {what}")
 
     def create_arg(self, a: Any) -> Any:
         if isinstance(a, fx.Proxy):

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import random
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,6 +23,7 @@ from graphser.network.steps import Step, items_in, nodes_in
 from graphser.network.trial import Snapshot, as_arguments, difference, tensors_in, trial
 
 _Call = Callable[[dict[str, Any]], Any]
+_patching = threading.RLock()  # Two threads that patch torch at once would restore each other's patches.
 
 
 def trace(model: nn.Module, example_inputs: Any = None) -> Network:
@@ -39,9 +41,11 @@ def trace(model: nn.Module, example_inputs: Any = None) -> Network:
     if type(model) is Network and leaves.is_leaf(model) and not leaves.has_foreign_hooks(model):
         return _copy(model)
     examples = None if example_inputs is None else as_arguments(example_inputs)
-    net = _assemble(model, _record_faithfully(model, *_inputs(model, examples)))
-    if examples is not None:
-        _compare(model, net, examples)
+    with _patching:
+        _check_train(model)
+        net = _assemble(model, _record_faithfully(model, *_inputs(model, examples)))
+        if examples is not None:
+            _compare(model, net, examples)
     return net
 
 
@@ -50,6 +54,21 @@ def _refusal(model: nn.Module, cause: str, where: str = "") -> GraphserError:
         f"{type(model).__name__} cannot be traced faithfully: {cause}.{where}\n"
         "Change that, or save the model as it is and load it with its source and `trust`."
     )
+
+
+def _check_train(model: nn.Module) -> None:
+    """A Network's `train` sets every module's flag, so the model's own may do no more and no less."""
+    if all(leaves.is_portable(module.train) for module in model.modules()):
+        return
+    for training in (True, False):
+        with trial(model):
+            nn.Module.train(model, not training)
+            snapshot = Snapshot(model)
+            model.train(training)
+            paths = [path for path, module in model.named_modules() if module.training != training]
+            paths += [path for path, _ in snapshot.changes() if path.rpartition(".")[2] != "training"]
+        if paths:
+            raise _refusal(model, f"it overrides `train`, which treats {paths[0]!r} in its own way")
 
 
 def _inputs(model: nn.Module, examples: tuple[Any, ...] | None) -> tuple[dict[str, Step], _Call]:
