@@ -286,3 +286,26 @@ def test_skipped_data_stays_out_of_the_file_and_of_the_model(install):
     loss = graphser.dumps(nn.BCELoss(X), skip="weight")
     assert X.numpy().tobytes() not in data + loss
     assert not hasattr(load(data), "data") and not hasattr(load(loss), "weight")
+
+
+def test_new_layers_and_hooks_run_in_the_constructors_order(install):
+    body = "self.seq = nn.Sequential()\n{}\nself.seq.add_module('b', nn.ReLU())\n"
+    body += "self.register_forward_hook(self.double_it)"
+    hooks = "def double_it(self, m, x, y): return 2 * y\ndef add_one(self, m, x, y): return y + 1"
+    old = install(body.format(""), result="self.seq(self.fc(x))", members=hooks).Net(20)
+    data = graphser.dumps(old)
+    added = "self.seq.add_module('a', nn.Sigmoid()); self.register_forward_hook(self.add_one)"
+    install(body.format(added), result="self.seq(self.fc(x))", members=hooks)
+    assert torch.equal(load(data)(X), 2 * (old.fc(X).sigmoid() + 1))
+
+
+def test_a_layer_that_was_only_renumbered_does_not_run_twice(install):
+    data = graphser.dumps(install("self.seq = nn.Sequential(nn.Tanh())").Net(2))
+    install("self.seq = nn.Sequential(nn.Dropout(), nn.Tanh())")
+    with pytest.warns(UserWarning, match="more layers in 'seq'"):
+        assert [type(layer) for layer in load(data).seq] == [nn.Tanh]
+
+
+def test_a_skipped_layer_comes_back_in_its_place():
+    model = nn.Sequential(nn.Linear(3, 3), nn.ReLU(), nn.Linear(3, 2))
+    assert_same(graphser.loads(graphser.dumps(model, skip=iter(["1"]))), model)

@@ -7,6 +7,7 @@ import zoo
 from gpytorch import kernels, priors
 from helpers import assert_same, graph_of, roundtrip
 from torch import nn
+from torch.nn.utils import prune
 
 import graphser
 
@@ -131,3 +132,75 @@ def test_kernels_priors_and_constraints():
 def test_mistakes_are_explained(override, message):
     with pytest.raises(graphser.RestoreError, match=message):
         roundtrip(zoo.trained_resnet(), trust="zoo", override=override)
+
+
+class Chain(nn.Sequential):
+    def __init__(self, squash=False, p=0.5):
+        first = {"first": nn.Linear(3, 3), "drop": nn.Dropout(p)}
+        super().__init__(OrderedDict(first | ({"squash": nn.Tanh()} if squash else {}), last=nn.Linear(3, 2)))
+
+
+class Sharing(nn.Module):
+    def __init__(self, shared):
+        super().__init__()
+        self.embed, self.out, self.left = nn.Embedding(5, 3), nn.Linear(3, 5), nn.Linear(3, 3)
+        self.right = self.left if shared else nn.Linear(3, 3)
+        if shared:
+            self.out.weight = self.embed.weight
+
+
+class NewHead(nn.Module):
+    def __init__(self, backbone, classes):
+        super().__init__()
+        self.backbone, self.head = backbone, nn.Linear(backbone.last.in_features, classes)
+        backbone.last = nn.Identity()
+
+
+def recorded(build):
+    with graphser.GraphManager():
+        return build()
+
+
+def test_a_layer_that_an_argument_adds_runs_in_its_place():
+    model, x = recorded(Chain).eval(), zoo.data(2, 3)
+    loaded = roundtrip(model, override={"": {"squash": True}}, trust=[Chain])
+    assert torch.equal(loaded(x), model.last(model.first(x).tanh()))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_an_argument_that_ties_or_unties(shared):
+    model = recorded(lambda: Sharing(not shared))
+    loaded = roundtrip(model, override={"": {"shared": shared}}, trust=[Sharing])
+    assert (loaded.out.weight is loaded.embed.weight, loaded.right is loaded.left) == (shared, shared)
+    assert torch.equal(loaded.out.weight, model.embed.weight)
+    assert torch.equal(loaded.right.weight, model.left.weight)
+    assert torch.equal(loaded.out.bias, model.out.bias)
+
+
+def test_a_constructor_that_cuts_the_head_off_its_argument():
+    model = recorded(lambda: NewHead(Chain(), 2))
+    loaded = overridden(model, {"": {"classes": 4}}, {"head.weight", "head.bias"})
+    assert_same(loaded.backbone, model.backbone)
+    assert loaded.head.weight.shape == (4, 3)
+
+
+def test_the_override_of_a_child_is_not_lost_to_that_of_its_parent():
+    model = recorded(Chain)
+    loaded = roundtrip(model, override={"": {"squash": True}, "drop": {"p": 0.2}}, trust=[Chain])
+    assert (len(loaded), loaded.drop.p) == (4, 0.2)
+    with pytest.raises(graphser.RestoreError, match="'drop' is also changed"):
+        roundtrip(model, override={"": {"p": 0.1}, "drop": {"inplace": True}}, trust=[Chain])
+
+
+@pytest.mark.parametrize(
+    "wrap", [nn.utils.parametrizations.weight_norm, lambda layer: prune.identity(layer, "weight")]
+)
+def test_a_computed_weight_cannot_change_its_shape(wrap):
+    with pytest.raises(graphser.RestoreError, match="pruned or parametrized"):
+        roundtrip(wrap(nn.Linear(3, 2, bias=False)), override={"": {"out_features": 4}})
+
+
+def test_a_parameter_that_was_taken_away_stays_away():
+    model = recorded(lambda: nn.Linear(3, 2))
+    model.bias = None
+    assert overridden(model, {"": {"out_features": 4}}, {"weight"}).bias is None

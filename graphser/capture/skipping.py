@@ -1,15 +1,17 @@
 """The `skip=` option."""
 
 import fnmatch
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Set, ValuesView
 from typing import Any
 
 from graphser.errors import SaveError, suggest
 
+_SEVERAL = list, tuple, Set, Iterator, ValuesView
+
 
 class Skipping:
     def __init__(self, patterns: str | Iterable[str] | None) -> None:
-        listed = list(patterns) if isinstance(patterns, list | tuple | set | frozenset) else [patterns]
+        listed = list(patterns) if isinstance(patterns, _SEVERAL) else [patterns]
         self.patterns: list[Any] = [] if patterns is None else listed
         if not all(isinstance(pattern, str) for pattern in self.patterns):
             raise SaveError(f"skip takes the paths of attributes, such as 'encoder.lock', not {patterns!r}.")

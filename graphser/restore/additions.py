@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from graphser.errors import RestoreError
+from graphser.graph import NodeDescriptor
+from graphser.libraries.rules import rules_for
 from graphser.recording.members import NON_PERSISTENT, TABLES, Place, descendants, members
 from graphser.restore.built import Built
 from graphser.restore.likeness import Likeness
@@ -38,6 +40,7 @@ class Keeper:
     def __init__(self, built: Built, unsound: dict[str, set[str]], decoder: Decoder) -> None:
         self.built, self._unsound, self._decoded = built, unsound, decoder
         self.initialised: list[str] = []  # the tensors that an override left without saved values
+        self.unplaced: list[str] = []  # new layers, left out because the saved ones have other numbers now
 
     @functools.cached_property
     def loaded(self) -> set[int]:
@@ -51,7 +54,7 @@ class Keeper:
         return self.built.states[name].get(key)
 
     def keep(self, name: str, added: list[str]) -> None:
-        made, state = self.built.states[name], vars(self.built.objects[name])
+        node, made, state = self.built.nodes[name], self.built.states[name], vars(self.built.objects[name])
         effect = self.built.effects.get(name)
         fresh, gone = (effect.fresh, effect.gone) if effect else ([], [])
         dtype = self.built.plan.placement.dtype or _dtype(self.built.objects[name])
@@ -59,18 +62,40 @@ class Keeper:
         for member in gone:
             if member in present:
                 del present[member].holder(state)[present[member].key]
+        renumbered = not effect and _is_renumbered(node, made, state)
+        previous: dict[str | None, Any] = {}  # in each table, the key of the member that was made before
         for member, place in members(made).items():
-            if member in fresh or member in added:
-                if member in self._unsound.get(name, ()):
-                    if member not in fresh and _is_skipped(member, self.built.nodes[name].skipped):
-                        continue
-                    raise _from_stand_in(name, member)
-                old = present[member].get(state) if member in present else None
-                value = self._placed(place.get(made), old, dtype, state.get("training", True))
-                self._account(name, member, place, value, allowed=member in fresh)
-                if member in present and (present[member] != place):
-                    del present[member].holder(state)[present[member].key]
-                _put(state, made, place, value)
+            if member not in fresh and member not in added:
+                if member in present:
+                    previous[present[member].table] = present[member].key
+                continue
+            skipped = member not in fresh and _is_skipped(member, node.skipped)
+            if member in self._unsound.get(name, ()):
+                if skipped:
+                    continue
+                raise _from_stand_in(name, member)
+            old = present[member].get(state) if member in present else None
+            value = self._placed(place.get(made), old, dtype, state.get("training", True))
+            if effect and member in effect.untied:
+                self._copy(old, value)
+            self._account(name, member, place, value, allowed=member in fresh)
+            if renumbered and member.isdigit() and not skipped:
+                self.unplaced.append(name)
+                continue
+            if member in present and (present[member] != place):
+                del present[member].holder(state)[present[member].key]
+            _put(state, made, place, value)
+            if place.table and present.get(member) != place:
+                _move_after(state[place.table], place.key, previous.get(place.table))
+            previous[place.table] = place.key
+
+    def _copy(self, old: Any, new: Any) -> None:
+        """Give what is no longer shared the saved values that fit it."""
+        saved = _tensors(old)
+        for key, tensor in _tensors(new).items():
+            if id(tensor) not in self.loaded and key in saved and saved[key].shape == tensor.shape:
+                tensor.detach().copy_(saved[key].detach())
+                self.loaded.add(id(tensor))
 
     def _placed(self, value: Any, old: Any, dtype: torch.dtype | None, training: bool) -> Any:
         """Give what is new the device, dtype and flags of the model around it."""
@@ -125,6 +150,30 @@ def _put(state: dict[str, Any], made: dict[str, Any], place: Place, value: Any) 
         for table, flags in made.items():
             if is_hook_table(table, flags) and place.key in flags:
                 state[table][place.key] = flags[place.key]
+
+
+def _move_after(table: dict[Any, Any], key: Any, previous: Any) -> None:
+    """Order matters: it is that in which a `Sequential` runs its layers, and a module its hooks."""
+    keys = list(table)
+    for other in keys[0 if previous is None else keys.index(previous) + 1 :]:
+        if other != key:
+            table[other] = table.pop(other)
+
+
+def _is_renumbered(node: NodeDescriptor, made: dict[str, Any], state: dict[str, Any]) -> bool:
+    """Tell whether the constructor now gives the number of a saved layer to one of another class."""
+    saved = state.get("_modules", {})
+    return any(
+        rules_for(type(child)).stored_class is not rules_for(type(saved[key])).stored_class
+        for key, child in made.get("_modules", {}).items()
+        if key.isdigit() and key in saved and key not in node.deleted
+    )
+
+
+def _tensors(value: Any) -> dict[str, Tensor]:
+    if isinstance(value, nn.Module):
+        return dict([*value.named_parameters(), *value.named_buffers()])
+    return {"": value} if isinstance(value, Tensor) else {}
 
 
 def _dtype(obj: Any) -> torch.dtype | None:

@@ -112,12 +112,13 @@ class _Attempt:
         for name in reversed(self.plan.held) if self.thorough else ():
             if name in self.added or name in built.effects:
                 self.keeper.keep(name, self.added.get(name, []))
+        overriding.require_in_place(built.objects, self.plan.held, self.plan.graph, self.plan.overrides)
         finishing.set_properties(self.plan, built.objects)
         root = decoder.decode(self.plan.part.root)
         finishing.keep_recordings(built, decoder, self._broken)
         for obj in [*(built.objects[name] for name in reversed(self.plan.held)), *decoder.objects]:
             finishing.apply_rules(obj)
-        self.warnings += finishing.doubts(built, self.keeper.initialised)
+        self.warnings += finishing.doubts(built, self.keeper.initialised, self.keeper.unplaced)
         return root
 
     def parameters(self) -> dict[str, Any]:

@@ -6,18 +6,20 @@ weights, and a stock call that has run before is not run again. Those of thoroug
 
 import contextlib
 import gc
+from collections.abc import Iterator
 from typing import Any
 
 from torch.optim import Optimizer
 
 from graphser.errors import GraphserError, RestoreError, Unresolved
 from graphser.libraries.rules import Call, rules_for
+from graphser.recording.members import BLANK
 from graphser.recording.watching import watching
 from graphser.restore import known_calls
 from graphser.restore.budget import OverBudget
 from graphser.restore.built import Built
 from graphser.restore.overlay import install, saved_state
-from graphser.restore.overriding import Comparison, overridden
+from graphser.restore.overriding import Comparison, modules_in, overridden
 from graphser.restore.plan import Plan
 from graphser.restore.running import Runner
 from graphser.values.decoder import Decoder
@@ -28,6 +30,22 @@ from graphser.values.placement import Placement
 def construct(plan: Plan, thorough: set[str], *, other_stand_ins: bool = False) -> Built:
     """Give every node an empty instance, and note what constructors made of it."""
     return _Pass(plan, Runner(plan.graph, other_stand_ins=other_stand_ins)).run(thorough)
+
+
+@contextlib.contextmanager
+def _put_back(modules: list[Any]) -> Iterator[None]:
+    """Undo what a constructor does to the modules it is given, such as cutting off a backbone's head."""
+    states = [(module, type(module), vars(module)) for module in modules]
+    holders = [each for _, _, state in states for each in (state, *map(state.get, BLANK))]
+    before = [(holder, holder.copy()) for holder in holders if isinstance(holder, dict | set)]
+    try:
+        yield
+    finally:
+        for holder, contents in before:
+            holder.clear()
+            holder.update(contents)
+        for module, cls, state in states:
+            install(module, cls, state)
 
 
 class _Pass:
@@ -107,7 +125,9 @@ class _Pass:
     def _twin(self, name: str, seed: str | None = None) -> Any:
         """Make the saved call once more, with initial weights only if there is a seed for them."""
         twin: Any = object.__new__(self.plan.class_of(name))
-        self.runner.call(f"{name}/{seed}", twin, self._arguments(name), initialise=seed is not None)
+        call = self._arguments(name)
+        with _put_back(modules_in([call.args, call.kwargs])):
+            self.runner.call(f"{name}/{seed}", twin, call, initialise=seed is not None)
         return twin
 
     def _give_way(self, name: str, error: Exception) -> None:

@@ -91,7 +91,7 @@ def _call(plan: Plan, name: str, decoder: Decoder) -> Call | None:
     return overridden(plan.class_of(name), call, plan.overrides[name]) if name in plan.overrides else call
 
 
-def doubts(built: Built, initialised: list[str]) -> list[str]:
+def doubts(built: Built, initialised: list[str], unplaced: list[str]) -> list[str]:
     plan, messages = built.plan, []
     for name, error in built.failures.items():
         cls = built.nodes[name].cls
@@ -104,6 +104,11 @@ def doubts(built: Built, initialised: list[str]) -> list[str]:
     if initialised:
         messages.append(
             f"override: no saved values fit these, so they are newly initialised: {', '.join(initialised)}."
+        )
+    for name in dict.fromkeys(unplaced):
+        messages.append(
+            f"The constructor now makes more layers in {name!r}, and numbers them otherwise. "
+            "It has the saved layers only."
         )
     assembled = {plan.class_of(name) for name in plan.held if name not in built.made}
     changed = defaultdict(set)

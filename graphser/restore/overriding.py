@@ -77,6 +77,7 @@ class Effect:
 
     fresh: list[str] = field(default_factory=list)  # members to take from the new constructor
     gone: list[str] = field(default_factory=list)  # members that it no longer makes
+    untied: list[str] = field(default_factory=list)  # fresh members that were shared, and keep their values
 
 
 class Comparison:
@@ -88,6 +89,7 @@ class Comparison:
         self.given = {id(m) for value in changes.values() for m in modules_in(value)}
         self.steady = Likeness((first, second))
         self.unchanged = Likeness((first, new), unique=self.given)
+        self.retied = _retied(first, new)
 
     def corresponds(self, child: Any, counterparts: list[Any]) -> bool:
         """Tell whether the old call made a child of the same class in the same place."""
@@ -100,7 +102,10 @@ class Comparison:
         effect = Effect(gone=[name for name in before if name not in after])
         for name, value in after.items():
             named = new is self.top and name in self.changes
-            if name not in adopted and self._is_fresh(node, name, named, before, again, value):
+            if name not in adopted and (id(new), name) in self.retied:
+                effect.fresh.append(name)
+                effect.untied.append(name)
+            elif name not in adopted and self._is_fresh(node, name, named, before, again, value):
                 effect.fresh.append(name)
         return effect
 
@@ -117,6 +122,13 @@ class Comparison:
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
             term = node.parameters.get(name, node.buffers.get(name, node.attributes.get(name)))
             saved = tensor_info(self.graph, term)
+            if isinstance(old, nn.Parameter) and node.parameters.get(name) is None:
+                if old.shape != value.shape and _is_computed(node, name):
+                    raise RestoreError(
+                        f"override: the {name} of a {node.cls} cannot change its shape, since it is pruned "
+                        "or parametrized. Load the model as it is, and replace that module."
+                    )
+                return False  # the user has taken it away
             if not isinstance(old, Tensor) or old.shape != value.shape:
                 return saved is None or saved.shape != value.shape
             if named and name not in node.parameters:
@@ -126,6 +138,43 @@ class Comparison:
         if self.unchanged(old, value):
             return False
         return isinstance(value, nn.Module) or self.steady(old, again.get(name))
+
+
+def _is_computed(node: NodeDescriptor, name: str) -> bool:
+    """Tell whether something else stands for what was a parameter."""
+    return name not in node.parameters and (
+        name in node.attributes or name in node.buffers or "parametrizations" in node.children
+    )
+
+
+def _retied(old: Any, new: Any) -> set[tuple[int, str]]:
+    """Find the parameters and children that `new` shares otherwise than `old`, by their holder's id."""
+    found, pending = set(), [("", None, old, new)]
+    firsts: tuple[dict[int, Any], dict[int, Any]] = {}, {}
+    while pending:
+        key, holder, *pair = pending.pop()
+        place = id(holder), key
+        first_old, first_new = (first.setdefault(id(each), place) for first, each in zip(firsts, pair))
+        if first_old != first_new:
+            found.add(place)
+        elif first_new == place and all(isinstance(each, nn.Module) for each in pair):
+            before, after = (each._parameters | each._modules for each in pair)
+            common = [key for key in after if after[key] is not None and before.get(key) is not None]
+            pending += [(key, pair[1], before[key], after[key]) for key in reversed(common)]
+    return found
+
+
+def require_in_place(built: Mapping[str, Any], held: list[str], graph: Graph, overrides: Overrides) -> None:
+    """Refuse to lose the override of a node, because that of a node above it has replaced the node."""
+    for parent in held if len(overrides) > 1 else ():
+        for key, child in graph.nodes[parent].children.items():
+            if child is not None and built[parent]._modules.get(key) is not built[child.target_id]:
+                for name in overrides:
+                    if f"{name}.".startswith(f"{child.target_id}."):
+                        raise RestoreError(
+                            f"override: {name!r} is also changed by the arguments of a node above it. Load "
+                            "with those first, and pass the rest to graphser.rebuild(model, override=...)."
+                        )
 
 
 def _values(obj: Any) -> dict[str, Any]:
