@@ -3,6 +3,7 @@
 import copy
 
 import gpytorch
+import numpy as np
 import pytest
 import torch
 import zoo
@@ -243,3 +244,17 @@ def test_rebuild_leaves_the_original_and_takes_local_code():
     twin.weight.zero_()
     assert type(twin) is Local and twin.act(1) == 0
     assert model.weight.requires_grad and model.act(1) != 0
+
+
+def test_a_lazy_batch_norm_has_no_statistics_to_fix():
+    frozen = roundtrip(nn.LazyBatchNorm1d(), freeze=True).eval()
+    frozen(zoo.data(4, 3))
+    assert torch.equal(frozen.running_var, torch.ones(3))
+    with pytest.raises(graphser.RestoreError, match="lazy and has not run"):
+        roundtrip(nn.LazyBatchNorm1d(), batchnorm="predict")
+
+
+def test_patterns_from_a_generator_and_a_count_from_numpy():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    loaded = roundtrip(model, freeze=np.int64(2), unlock=(f"{i}.bias" for i in range(2)))
+    assert [p.requires_grad for p in loaded.parameters()] == [False, True, False, True]

@@ -44,8 +44,8 @@ def apply(index: Index, modes: dict[str, str]) -> None:
         module = index.modules[name]
         if mode in ("predict", "const") and not has_statistics(module):
             raise RestoreError(
-                f"batchnorm={mode!r}: {name!r} keeps no statistics (track_running_stats=False). "
-                "Leave it out with a dict of patterns."
+                f"batchnorm={mode!r}: {name!r} keeps no statistics (track_running_stats=False, or it is "
+                "lazy and has not run). Leave it out with a dict of patterns."
             )
         if mode == "remove":
             remove(name, module)
@@ -69,7 +69,8 @@ def follow(index: Index, decisions: dict[int, tuple[Any, bool]], chosen: dict[st
 
 
 def has_statistics(module: nn.Module) -> bool:
-    return module._buffers.get("running_mean") is not None
+    mean = module._buffers.get("running_mean")
+    return mean is not None and not nn.parameter.is_lazy(mean)
 
 
 def is_plain(module: nn.Module) -> bool:

@@ -1,6 +1,8 @@
 """Applies the restore options that change a model, in order."""
 
+from collections.abc import Iterator, KeysView, ValuesView
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from graphser.errors import GraphserError, RestoreError
@@ -9,13 +11,23 @@ from graphser.transforms import batchnorm, freezing, optimizers
 from graphser.transforms.patterns import Index
 
 
-@dataclass(frozen=True)
+def _plain(option: Any) -> Any:
+    """Patterns may come from a generator or a dict's keys, and a count from NumPy."""
+    if isinstance(option, Integral) and not isinstance(option, bool):
+        return int(option)
+    return list(option) if isinstance(option, Iterator | KeysView | ValuesView) else option
+
+
+@dataclass
 class Changes:
     freeze: Any = None
     unlock: Any = None
     batchnorm: Any = None
     dense: bool = False
     example_inputs: Any = None
+
+    def __post_init__(self) -> None:
+        self.freeze, self.unlock = _plain(self.freeze), _plain(self.unlock)
 
     def __bool__(self) -> bool:
         return self.dense or any(option is not None for option in (self.freeze, self.unlock, self.batchnorm))
