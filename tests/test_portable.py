@@ -175,3 +175,29 @@ if __name__ == "__main__":
 def test_multiprocessing_and_joblib_with_a_script_s_own_class(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     python("script.py", cwd=tmp_path, timeout=600)
+
+
+class Forwarding(nn.Module):
+    """As the wrappers of torch.compile and PEFT, it hands on the attributes that it lacks."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def __getattr__(self, name):
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("inner"), name)
+
+
+def test_a_wrapper_around_a_portable_model_is_copied_whole():
+    twin = copy.deepcopy(Forwarding(graphser.portable(nn.Linear(2, 2))))
+    assert (type(twin), type(twin.inner)) == (Forwarding, nn.Linear)
+
+
+def test_the_copy_of_a_module_that_was_parametrized_later_pickles_itself():
+    model = nn.utils.parametrizations.weight_norm(graphser.portable(nn.Linear(2, 2)))
+    twin = copy.deepcopy(model)
+    twin.bias.data.fill_(7)
+    assert repickled(twin).bias.tolist() == [7, 7] != model.bias.tolist()

@@ -45,7 +45,10 @@ def _equip(module: nn.Module) -> None:
     reduces_itself = cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__
     if not (reduces_itself or isinstance(module, _IN_C) or cls.__module__.startswith("torch.ao.nn")):
         methods = _Methods(module)
-        vars(module).update(__reduce_ex__=methods.reduce, __deepcopy__=methods.deepcopy)
+        vars(module)["__reduce_ex__"] = methods.reduce
+        # Only to hide the class's own: a wrapper that hands on unknown attributes would take it for its own.
+        if hasattr(type(module), "__deepcopy__"):
+            vars(module)["__deepcopy__"] = methods.deepcopy
 
 
 class _Methods:
@@ -61,6 +64,10 @@ class _Methods:
         twin = memo[id(module)] = blank(rules_for(type(module)).stored_class)
         twin.__setstate__(copy.deepcopy(_state(module), memo))
         return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Methods":
+        """A `__deepcopy__` that a parametrization has given the class since copies all attributes."""
+        return _Methods(copy.deepcopy(self._module(), memo))
 
 
 class _State:

@@ -27,7 +27,8 @@ constants(
 @on_save(nn.Module)
 def leave_out_what_portable_added(module: nn.Module, state: dict[str, Any]) -> None:
     if "__reduce_ex__" in state and state["__reduce_ex__"].__module__.startswith("graphser."):
-        del state["__reduce_ex__"], state["__deepcopy__"]
+        del state["__reduce_ex__"]
+        state.pop("__deepcopy__", None)
 
 
 @on_save(torch.jit.ScriptModule)
