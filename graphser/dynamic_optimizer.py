@@ -130,7 +130,8 @@ class DynamicOptimizer(Optimizer):
         self._kinds[name] = kind
         inner.param_groups[0]["params"].append(parameter)
         if state := self.state.get(name):
-            optim.follow(state, parameter, inner.param_groups[0], convert=before != kind)
+            moved = before != kind or optim.lies_elsewhere(state, parameter)  # as after a load onto the CPU
+            optim.follow(state, parameter, inner.param_groups[0], convert=moved)
             inner.state[parameter] = state
         if limits := _limits(self._clip(name)) if callable(self._clip) else self._clip:
             if not any(known == limits for known, _ in self._clipped):

@@ -201,3 +201,14 @@ def test_mistakes_are_explained(call, message):
     (a(X) + b(X)).sum().backward()
     with pytest.raises(GraphserError, match=message):
         call(a, b)
+
+
+def test_state_that_was_loaded_onto_the_cpu_goes_back_to_its_parameters_device():
+    model, optimizer = nn.Linear(2, 2, device="meta"), DynamicOptimizer(optim.Adam, {})
+    model.bias.grad = torch.empty_like(model.bias)
+    optimizer(model.named_parameters())
+    saved = optimizer.state_dict()
+    saved["state"]["bias"].update(exp_avg=torch.ones(2), exp_avg_sq=torch.ones(2))  # as a GPU's state loads
+    optimizer.load_state_dict(saved)
+    optimizer(model.named_parameters())
+    assert optimizer.state["bias"]["exp_avg"].is_meta and optimizer.state["bias"]["step"] == 2

@@ -104,6 +104,11 @@ def complete_optimizer(optimizer: Optimizer) -> None:
             follow(getattr(optimizer, "state", {}).get(parameter, {}), parameter, group, convert=False)
 
 
+def lies_elsewhere(state: dict[str, Any], parameter: Tensor) -> bool:
+    devices = [value.device for value in state.values() if isinstance(value, Tensor) and value.ndim]
+    return bool(devices) and parameter.device not in devices
+
+
 def follow(state: dict[str, Any], parameter: Tensor, group: dict[str, Any], *, convert: bool) -> None:
     """Put one parameter's counters where they belong. With `convert`, the rest takes its device and dtype."""
     for key, value in state.items():
