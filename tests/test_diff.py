@@ -84,3 +84,12 @@ def test_the_status_is_that_of_diff(tmp_path, capsys):
     out = capsys.readouterr().out
     assert "~ 0.p: 0.1 -> 0.2" in out and "(metadata)" in out and "\x1b" not in out
     assert main(["diff", a, str(tmp_path / "missing.gser")]) == 2
+
+
+def test_every_tensor_of_a_state_dict_or_a_tuple_is_listed():
+    a, b = nn.Linear(2, 2), nn.Linear(2, 2)
+    found = graphser.diff({"model": a.state_dict()}, {"model": b.state_dict()})
+    assert list(found.tensors) == ["model.weight", "model.bias"] and not found.changed
+    b = copy.deepcopy(a)
+    a.pair, b.pair = (torch.zeros(1), torch.zeros(1)), (torch.ones(1), 2 * torch.ones(1))
+    assert sorted(change.max_abs for change in graphser.diff(a, b).tensors.values()) == [1, 2]

@@ -101,8 +101,11 @@ def _parts(graph: Graph, term: Term) -> tuple[Any, dict[Any, Term] | None]:
     if type(term) in (tuple, list):
         return type(term).__name__, dict(enumerate(term))
     kind, *fields = entry(graph, term)
-    if kind in ("dict", "ordered") and all(type(key) in (str, int) for key in fields[::2]):
-        return "items", dict(zip(fields[::2], fields[1::2]))
+    if kind in ("dict", "ordered", "attributed", "defaultdict"):
+        items = fields[len(fields) % 2 :]  # the last two start with their attributes or their factory
+        if all(type(key) in (str, int) for key in items[::2]):
+            extras = {f"({kind})": fields[0]} if len(fields) % 2 else {}
+            return "items", extras | dict(zip(items[::2], items[1::2]))
     if kind == "hooks":  # their numbers count through the whole file
         fields = fields[1:]
     if kind == "handle":

@@ -1,6 +1,7 @@
 """`diff`: what differs between two models."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,8 +53,14 @@ def diff(a: Any, b: Any) -> Diff:
         comparison.changes("(metadata)", old.metadata, new.metadata) if is_stored(a) and is_stored(b) else ()
     )
     for path, change in found:
-        (result.tensors if change.is_tensor else result.changed)[path.lstrip(".")] = change
+        _enter(result.tensors if change.is_tensor else result.changed, path.lstrip("."), change)
     return result
+
+
+def _enter(table: dict[str, Change], path: str, change: Change) -> None:
+    """Places that have no name of their own, such as the items of a tuple, share a path and are numbered."""
+    paths = (path if number == 1 else f"{path} ({number})" for number in itertools.count(1))
+    table[next(each for each in paths if table.get(each, change) == change)] = change
 
 
 def _graph(source: Any) -> Graph:

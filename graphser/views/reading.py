@@ -23,7 +23,7 @@ def graph_of(source: Any, *, lenient: bool = False) -> Graph:
     if is_stored(source):
         return api.inspect(source)
     if not (hasattr(source, "state_dict") or isinstance(source, dict | list | tuple)):
-        raise GraphserError(f"Expected a model, a Graph or a file, not a {type(source).__name__}.")
+        raise GraphserError(f"Expected a model, a Graph or a file, but got {type(source).__name__}.")
     from graphser.capture import Walker
 
     walker = Walker(live=True, lenient=lenient)
