@@ -103,6 +103,35 @@ def test_a_kernel_becomes_code_to_edit():
     kernels = gpytorch.kernels
     source = graphser.to_python(stored(kernels.ScaleKernel(kernels.MaternKernel(nu=1.5))))
     assert run(source.replace("nu=1.5", "nu=0.5")).base_kernel.nu == 0.5
+    assert source.endswith("model = gpytorch.kernels.ScaleKernel(gpytorch.kernels.MaternKernel(nu=1.5))\n")
+
+
+def test_constraints_that_are_not_the_default_are_kept():
+    constraints, shared = gpytorch.constraints, gpytorch.constraints.Positive()
+    kernel = gpytorch.kernels.PeriodicKernel(
+        lengthscale_constraint=constraints.Positive(torch.exp, torch.log),
+        period_length_constraint=constraints.Positive(nn.Softplus(beta=2), torch.log),
+    ) + gpytorch.kernels.RQKernel(lengthscale_constraint=shared, alpha_constraint=shared)
+    built = rebuilt(kernel, graphser.to_python(stored(kernel)))
+    assert_same_results(lambda each: each(zoo.data(4, 1)).to_dense(), built, kernel)
+    assert built.kernels[1].raw_alpha_constraint is built.kernels[1].raw_lengthscale_constraint
+
+
+def doubles_on_load(module, state, prefix, *rest):
+    state[f"{prefix}bias"] = 2 * state[f"{prefix}bias"]
+
+
+def test_hooks_of_load_state_dict():
+    model = nn.Linear(2, 2)
+    model.register_load_state_dict_pre_hook(doubles_on_load)
+    built = run(graphser.to_python(model))
+    built.load_state_dict(model.state_dict())
+    assert torch.equal(built.bias, 2 * model.bias)
+    normed = nn.utils.spectral_norm(nn.Linear(2, 2))
+    normed(zoo.data(3, 2))
+    built = run(graphser.to_python(stored(normed.eval())))
+    built.load_state_dict(normed.state_dict())
+    assert_same_results(lambda each: each(zoo.data(3, 2)), built, normed)
 
 
 def test_dtypes_modes_and_order():
@@ -172,3 +201,10 @@ def test_nothing_computed_from_a_lost_argument_survives():
     with graphser.GraphManager():
         model, probe = zoo.botorch_single_task()
     assert_same_results(probe, rebuilt(model), model)
+
+
+def test_a_model_that_has_been_compiled():
+    model = nn.Sequential(nn.Linear(2, 2))
+    torch.compile(model, backend="eager")(zoo.data(3, 2))
+    source = graphser.to_python(model)
+    assert "Parameter" not in source and run(source).state_dict().keys() == model.state_dict().keys()

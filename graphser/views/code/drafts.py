@@ -116,10 +116,10 @@ class Drafts:
         with self._sandbox:
             return function(*args, **kwargs)
 
-    def construct(self, name: str, cls: type) -> bool:
+    def construct(self, name: str, cls: type, keywords: dict[str, Term]) -> bool:
         node = self.graph.nodes[name]
         try:
-            args, kwargs = self.arguments.decode(node.args), self.arguments.decode(node.kwargs)
+            args, kwargs = self.arguments.decode(node.args), self.arguments.decode(keywords)
             module: Any = object.__new__(cls)
             self._sandbox.construct(module, Call(args, kwargs), stock=True, chosen=bool(self.graph.live))
         except (FormatError, OverBudget, RecursionError):

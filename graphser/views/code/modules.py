@@ -20,6 +20,8 @@ from graphser.views.code.places import Place
 from graphser.views.code.script import Code, Script, Shared, Unwritable, call
 from graphser.views.code.values import Values
 
+_POSITIVE = "gpytorch.constraints.constraints.Positive"
+
 
 class Writer:
     def __init__(self, graph: Graph) -> None:
@@ -101,11 +103,26 @@ class Writer:
     def _constructed(self, name: str, cls: type, spelt: Code) -> Code | None:
         node = self.nodes[name]
         self._open.append(name)
-        code = call(spelt, *self.values.each(node.args), **self.values.keywords(node.kwargs))
+        kwargs = {key: term for key, term in node.kwargs.items() if not self._is_default(cls, key, term)}
+        code = call(spelt, *self.values.each(node.args), **self.values.keywords(kwargs))
         if not rules_for(cls).container:  # it may look into the modules that it gets
-            self._complete_blanks(node.args, node.kwargs)
+            self._complete_blanks(node.args, kwargs)
         self._open.pop()
-        return code if self.drafts.construct(name, cls) else None
+        return code if self.drafts.construct(name, cls, kwargs) else None
+
+    def _is_default(self, cls: type, key: str, term: Any) -> bool:
+        """Tell whether an argument only spells out the `Positive()` that a stock kernel makes by itself."""
+        if not cls.__module__.startswith("gpytorch.kernels.") or type(term) is not NodePointer:
+            return False
+        node = self.nodes[term.target_id]
+        if node.cls != _POSITIVE or node.args or not key.endswith("_constraint"):
+            return False
+        return all(
+            option == "transform"
+            and type(given) is NodePointer
+            and summary.call_text(self.graph, self.nodes[given.target_id]) == "Softplus()"
+            for option, given in node.kwargs.items()
+        )
 
     def _complete_blanks(self, *terms: Any) -> None:
         for term in within(self.graph, terms):

@@ -129,8 +129,10 @@ def _register_hooks(writer: "Writer", name: str, table: str) -> None:
             key: "True" for key, found in flagged.items() if found and number in found[0]
         }
         if table == "_load_state_dict_pre_hooks":  # torch wraps these
-            wrapper = mapping(graph, hook)
-            hook, flags = wrapper["hook"], {"with_module": "True"} if wrapper["with_module"] else {}
+            kind, *fields = entry(graph, hook)
+            if kind != "wrapped":
+                raise Unwritable("a hook was put there without torch's method")
+            hook, flags = fields[0], {} if fields[1] is None else {"with_module": "True"}
         place.call(method, writer.values.code(hook), **flags)
 
 

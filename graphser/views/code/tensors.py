@@ -13,6 +13,7 @@ from graphser.values.memory import dtype_named
 from graphser.views.code import settings
 from graphser.views.code.drafts import identity
 from graphser.views.code.script import Unwritable, call, literal, quoted
+from graphser.views.code.values import own_attributes
 from graphser.views.reading import entry
 
 if TYPE_CHECKING:
@@ -108,7 +109,9 @@ def _fits(writer: "Writer", name: str, key: str, term: Term, made: Any) -> bool:
     else:
         _, _, _, _, stored, data, attributes, *_ = entry(graph, term)
         cls = drafts.find(stored) if stored else Tensor
-        if data[0] != "strided" or not drafts.matches(attributes, sum(vars(made).items(), ())):
+        if data[0] != "strided" or not drafts.matches(
+            own_attributes(attributes), sum(vars(made).items(), ())
+        ):
             return False
     info = tensor_info(graph, term)
     if type(made) is not cls or info is None or nn.parameter.is_lazy(made):

@@ -130,7 +130,9 @@ class Values:
                 return call((self.code(cls), ".__new__"), *self.each([cls, *args]))
             case ["array" | "scalar" | "dtype", *_]:
                 return self._numpy(term)
-            case ["tensor", _, _, bool(trains), cls, ("strided", data), (), *_]:
+            case ["tensor", _, _, bool(trains), cls, ("strided", data), pairs, *_] if not own_attributes(
+                pairs
+            ):
                 parameter = self._tensor(data, self.drafts.in_state_dict(term))
                 return call(self.code(cls), parameter, literal(trains)) if cls else parameter
         which = f" ({fields[0]})" if fields and type(fields[0]) is Name and "<live>" not in fields[0] else ""
@@ -189,6 +191,11 @@ class Values:
         if name not in vars(torch):
             raise Unwritable(f"torch has no {name!r}")
         return f"{self.imports.module('torch')}.{name}"
+
+
+def own_attributes(pairs: tuple[Term, ...]) -> tuple[Term, ...]:
+    """Return a tensor's names and values in turn, without the marks that `torch.compile` leaves on it."""
+    return sum((pair for pair in zip(pairs[::2], pairs[1::2]) if not str(pair[0]).startswith("_dynamo_")), ())
 
 
 def _check_size(shape: tuple[int, ...]) -> None:
