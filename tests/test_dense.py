@@ -9,6 +9,7 @@ import zoo
 from torch import nn
 
 import graphser
+from graphser.cli import main
 
 
 def assert_slides(model, window, size, example=True):
@@ -106,3 +107,15 @@ def test_the_example_must_be_one_patch():
         graphser.rebuild(nn.Sequential(nn.Conv1d(1, 1, 3)), dense=True, example_inputs=(torch.ones(1, 1, 5),))
     with pytest.raises(graphser.RestoreError, match="pass example_inputs"):
         graphser.rebuild(nn.Sequential(nn.Flatten(), nn.Linear(3, 1)), dense=True)
+
+
+def test_the_command(tmp_path, capsys):
+    model = nn.Sequential(nn.Conv1d(2, 3, 3), nn.MaxPool1d(2), nn.Flatten(), nn.Linear(6, 2)).double()
+    source, target = str(tmp_path / "patches.gser"), str(tmp_path / "dense.gser")
+    graphser.save(model, source)
+    command = ["convert", source, target, "--dense", "--example-shape", "1,2,7"]
+    assert main([*command, "--device", "nowhere"]) == 2 and "Cannot use the device" in capsys.readouterr().err
+    assert main(command) == 0
+    image = torch.randn(1, 2, 11, dtype=torch.double)
+    windows = [model(image[..., start : start + 7]) for start in range(5)]
+    torch.testing.assert_close(graphser.load(target)(image), torch.stack(windows, -1))

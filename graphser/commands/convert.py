@@ -5,6 +5,7 @@ from typing import Any
 
 from graphser import api
 from graphser.commands._options import add_restore_options, restore_options
+from graphser.graph.graph import Graph, tensor_info
 from graphser.storage import locations
 
 
@@ -33,15 +34,21 @@ def shape(text: str) -> list[int]:
 
 def run(args: argparse.Namespace) -> None:
     options = restore_options(args) | {"dense": args.dense}
-    if args.example_shape:
-        import torch
-
-        dtype = options.get("dtype")
-        dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
-        examples = (
-            torch.randn(sizes, dtype=dtype, device=options.get("device")) for sizes in args.example_shape
-        )
-        options["example_inputs"] = tuple(examples)
     with locations.opened(args.source) as graph:
+        if args.example_shape:
+            options["example_inputs"] = _examples(args, graph)
         model = api.load(graph, **options)
     api.save(model, args.target, metadata=graph.metadata)
+
+
+def _examples(args: argparse.Namespace, graph: Graph) -> tuple[Any, ...]:
+    """Random inputs, on the device and in the dtype that the model's first weight will have."""
+    import torch
+
+    from graphser.values.placement import placement
+
+    where = placement(args.device, args.dtype, mmap=False)
+    weights = (tensor_info(graph, term) for node in graph.nodes.values() for term in node.parameters.values())
+    stored = (vars(torch).get(weight.dtype) for weight in weights if weight and "float" in weight.dtype)
+    dtype = where.dtype or next(stored, None)
+    return tuple(torch.randn(sizes, dtype=dtype, device=where.device) for sizes in args.example_shape)
