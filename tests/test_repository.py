@@ -261,3 +261,12 @@ def test_sigkill_in_a_write_leaves_it_whole(path):
         assert len(repo.versions("net")) == 1 and same(repo["net"], model)
         repo["other"] = model
     assert sql(path, "PRAGMA integrity_check") == [("ok",)] and size(path) < 200_000
+
+
+def test_mistakes_in_a_look_up_get_a_plain_message(tmp_path):
+    with graphser.Repository(tmp_path / "r.db") as repo:
+        repo["net"] = zoo.mlp()
+        with pytest.raises(KeyError, match=r"^'net' has no version 4\. It has 1\.$"):
+            repo.load("net", version=4)
+        with pytest.raises(graphser.GraphserError, match="metadata is a dict"):
+            repo.find(metadata="rmse")

@@ -30,7 +30,8 @@ class Entry:
 class MissingKey(GraphserError, KeyError):
     """The repository has no such key or version."""
 
-    __str__ = GraphserError.__str__  # KeyError's would put the message in quotes
+    def __str__(self) -> str:
+        return str(GraphserError(*self.args))  # KeyError's would put the message in quotes
 
 
 def write(database: Database, key: str, graph: Graph, tags: list[str]) -> None:

@@ -91,6 +91,8 @@ class Repository(MutableMapping[str, Any]):
         >>> best = repo.find(contains=PeriodicKernel, metadata={"data": "co2"}, sort_by="rmse")[0]
         >>> kernel = repo[best]
         """
+        if metadata is not None and not isinstance(metadata, Mapping):
+            raise GraphserError(f'metadata is a dict of values, such as {{"data": "co2"}}, not {metadata!r}.')
         found = finding.find(self._database, _tags(tags), _several(contains), metadata or {})
         if sort_by is None:
             return found[::-1] if descending else found
