@@ -120,3 +120,12 @@ def test_the_command(tmp_path):
     assert not main(["convert", path, path, "--batchnorm", "fold", "--example-shape", "1,3,8,8"])
     assert not norms(graphser.load(path))
     torch.testing.assert_close(graphser.load(path)(x), model(x))
+
+
+def test_tracing_and_folding_under_inference_mode():
+    model = zoo.trained_resnet()
+    with torch.inference_mode():
+        x = zoo.data(2, 3, 8, 8)
+        folded = graphser.rebuild(graphser.trace(model, (x,)), batchnorm="fold", example_inputs=(x,))
+        assert not norms(folded)
+        torch.testing.assert_close(folded(x), model(x))

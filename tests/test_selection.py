@@ -62,9 +62,13 @@ class Broken(K.Kernel):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_true_family_ranks_first_for_most_seeds(family, options):
     candidates = [K.RBFKernel(), K.PeriodicKernel(), K.LinearKernel(), K.MaternKernel(0.5)]
-    results = [select_kernel(candidates, *drawn(family, seed), seed=seed, **options) for seed in range(3)]
-    assert [label(result.ranking[0]) for result in results].count(family) >= 2
-    assert sum(entry.probability for entry in results[0].ranking) == pytest.approx(1)
+    winners = []
+    for seed in range(3):
+        if winners.count(family) < 2:  # after two wins, the third seed decides nothing
+            ranking = select_kernel(candidates, *drawn(family, seed), seed=seed, **options).ranking
+            assert sum(entry.probability for entry in ranking) == pytest.approx(1)
+            winners.append(label(ranking[0]))
+    assert winners.count(family) == 2
 
 
 def test_the_score_is_gpytorchs_likelihood_at_its_maximum():
@@ -114,7 +118,7 @@ def test_a_seed_repeats_and_nothing_outside_changes(options):
     x, y = drawn("Linear", count=20)
     state = torch.get_rng_state()
     first = select_kernel(kernels, x, y, seed=1, **options)
-    with torch.no_grad():
+    with torch.inference_mode():
         assert str(select_kernel(kernels[::-1], x, y, seed=1, **options)) == str(first)
     assert torch.equal(state, torch.get_rng_state())
     assert all(p.dtype == torch.float32 and not p.any() for kernel in kernels for p in kernel.parameters())

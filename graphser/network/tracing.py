@@ -26,6 +26,7 @@ _Call = Callable[[dict[str, Any]], Any]
 _patching = threading.RLock()  # Two threads that patch torch at once would restore each other's patches.
 
 
+@torch.inference_mode(False)
 def trace(model: nn.Module, example_inputs: Any = None) -> Network:
     """Return a Network that computes what the model does, and loads without the model's source.
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
+import torch
 from gpytorch.kernels import Kernel
 
 from graphser.errors import GraphserError
@@ -20,6 +21,7 @@ from graphser.selection.structures import Candidate, prepared, primed
 from graphser.selection.workers import Workers
 
 
+@torch.inference_mode(False)
 def select_kernel(
     candidates: Iterable[Kernel] | Repository,
     x: Any,

@@ -33,6 +33,7 @@ from graphser.transforms.patterns import Index
 _SPATIAL = *CONVS, *MAX_POOLS, *AVG_POOLS
 
 
+@torch.inference_mode(False)
 def make_dense(index: Index, example_inputs: Any) -> None:
     """Rewrite the outermost modules in place."""
     models = models_with_examples(index, example_inputs, lambda m: isinstance(m, (*_SPATIAL, nn.Linear)))

@@ -19,6 +19,7 @@ from graphser.transforms.patterns import Index
 _CONVS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 
 
+@torch.inference_mode(False)
 def fold(index: Index, names: list[str], example_inputs: Any) -> None:
     """Fold these batch norms in place. Those that cannot be folded become const."""
     if example_inputs is None:
