@@ -1,6 +1,7 @@
 """A wired Network against the same computation written out by hand."""
 
 import copy
+import operator
 import re
 import runpy
 import weakref
@@ -192,3 +193,14 @@ def test_the_unet_example(capsys):
     output = capsys.readouterr().out
     first, *_, last = map(float, re.findall(r"loss (\S+)", output))
     assert last < first / 2 and "no trust: True" in output and "(8, 16, 8, 8)" in output
+
+
+def test_a_layer_with_several_results():
+    net, layer = Network(), nn.LSTM(6, 2)
+    results = net.add("lstm", layer, net.input("x"))
+    with pytest.raises(GraphserError, match="operator.getitem"):
+        _, _ = results
+    with pytest.raises(GraphserError, match="a whole number"):
+        net.split("halves", results, 2.0)
+    net.output(net.add("out", operator.getitem, results, 0))
+    assert torch.equal(graphser.loads(graphser.dumps(net))(X[0]), layer(X[0])[0])

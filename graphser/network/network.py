@@ -1,5 +1,7 @@
 """The Network: a module that is wired, with no class to write."""
 
+import numbers
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +10,7 @@ from torch import nn
 
 from graphser.errors import GraphserError, suggest
 from graphser.libraries.rules import Call, infers
-from graphser.network import running
+from graphser.network import ops, running
 from graphser.network.cutting import cut_steps
 from graphser.network.scope import mirror
 from graphser.network.split import Split
@@ -77,19 +79,22 @@ class Network(nn.Module):
             self.add_module(name, operation)
             self._steps[name] = Step("module", name, args, kwargs)
         else:
-            self._steps[name] = Step("function", operation, args, kwargs)
+            function = ops.get_item if operation is operator.getitem else operation  # Ours needs no trust.
+            self._steps[name] = Step("function", function, args, kwargs)
         return Value(name)
 
     @_unless_taken
     def split(self, name: str, value: Value, parts: int | Sequence[int], dim: int = 0) -> tuple[Value, ...]:
         """Add a node that divides a value along `dim`, into a number of parts or parts of given sizes."""
-        count = parts if isinstance(parts, int) else len(parts)
-        if count < 1:
-            raise GraphserError(f"The split {name!r} needs at least one part, not {parts!r}.")
-        if isinstance(parts, int):
-            split = Split(torch.tensor_split, (parts,), {"dim": dim})
+        if isinstance(parts, Sequence):
+            count, split = len(parts), Split(torch.split_with_sizes, (list(parts),), {"dim": dim})
         else:
-            split = Split(torch.split_with_sizes, (list(parts),), {"dim": dim})
+            count = int(parts) if isinstance(parts, numbers.Integral) else 0
+            split = Split(torch.tensor_split, (count,), {"dim": dim})
+        if count < 1:
+            raise GraphserError(
+                f"The split {name!r} needs at least one part, as a whole number or sizes, not {parts!r}."
+            )
         Network.add(self, name, split, value)
         return tuple(Value(name, index) for index in range(count))
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
+
+from graphser.errors import GraphserError
 
 
 @dataclass(frozen=True)
@@ -11,6 +13,12 @@ class Value:
 
     node: str
     index: int | None = None
+
+    def __getitem__(self, key: Any) -> NoReturn:
+        raise GraphserError(
+            f"The node {self.node!r} has no value yet to index or unpack. "
+            "Make that a node too: net.add(name, operator.getitem, value, 0)."
+        )
 
 
 @dataclass(frozen=True)
