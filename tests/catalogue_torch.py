@@ -65,7 +65,8 @@ case("LazyLinear", lambda c: c(2, bias=False), X)
 case("Bilinear", lambda c: c(4, 4, 2, bias=False), X, Y)
 TABLE = {"padding_idx": -1, "max_norm": 9.0, "norm_type": 1.0, "scale_grad_by_freq": True, "sparse": True}
 case("Embedding", lambda c: c(5, 3, **TABLE), LABELS)
-case("EmbeddingBag", lambda c: c(5, 3, mode="sum", include_last_offset=True, **TABLE), LABELS[None])
+BAG = torch.tensor([0, len(LABELS)])
+case("EmbeddingBag", lambda c: c(5, 3, mode="sum", include_last_offset=True, **TABLE), LABELS, BAG)
 
 CONV = {"stride": 2, "padding": 1, "dilation": 2, "groups": 2, "bias": False}
 ranked("Conv", lambda c, n: c(4, 2, 3, padding_mode="reflect", **CONV))
