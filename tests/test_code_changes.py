@@ -309,3 +309,17 @@ def test_a_layer_that_was_only_renumbered_does_not_run_twice(install):
 def test_a_skipped_layer_comes_back_in_its_place():
     model = nn.Sequential(nn.Linear(3, 3), nn.ReLU(), nn.Linear(3, 2))
     assert_same(graphser.loads(graphser.dumps(model, skip=iter(["1"]))), model)
+
+
+def test_a_new_layer_in_a_plain_list_is_a_new_parameter(install):
+    data = graphser.dumps(install().Net(2))
+    install("self.extra = [nn.Linear(2, 2)]")
+    with pytest.raises(graphser.RestoreError, match="no values: extra.weight"):
+        load(data)
+
+
+def test_override_supplies_an_argument_that_is_now_required(install):
+    old = install().Net(2)
+    data = graphser.dumps(old)
+    install("self.twice = 2 * gain", ", gain", "self.fc(x) * self.twice")
+    assert torch.equal(load(data, override={"": {"gain": 3}})(X), old(X) * 6)

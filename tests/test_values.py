@@ -216,3 +216,36 @@ def test_metadata_is_plain_data():
     )
     with pytest.raises(graphser.SaveError, match=r"metadata\['when'\] is a date"):
         graphser.dumps(nn.ReLU(), metadata={"when": datetime.date(2020, 1, 1)})
+
+
+class ItemsAsAttributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Forwarding:
+    def __init__(self, **items):
+        self.items = items
+
+    def __getattr__(self, name):
+        return self.items[name]
+
+
+class Finalised(nn.Module):
+    calls = 0
+
+    def __del__(self):
+        Finalised.calls += 1
+
+
+def test_settings_objects_that_answer_for_their_items():
+    both, forwarding = roundtrip([ItemsAsAttributes(rate=1), Forwarding(rate=2)], trust=[__name__])
+    both.rate += 10
+    assert (both["rate"], forwarding.rate) == (11, 2)
+
+
+def test_saving_runs_no_finaliser():
+    model, before = Finalised(), Finalised.calls
+    graphser.dumps(model)
+    assert Finalised.calls == before

@@ -192,7 +192,8 @@ class Walker(Encoder):
     def class_name(self, cls: type) -> Name:
         if cls not in self._classes:
             try:
-                object.__new__(cls)
+                if not hasattr(cls, "__del__"):  # which would run on the empty instance
+                    object.__new__(cls)
             except TypeError as error:
                 raise Unstorable(f"an instance of {cls.__qualname__} has state that lies in C") from error
             self._classes[cls] = self.name(cls)

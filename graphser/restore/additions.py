@@ -123,8 +123,11 @@ class Keeper:
         path = f"{name}.{member}".lstrip(".")
         if isinstance(value, nn.Module):
             tensors = [*value.named_parameters(path), *value.named_buffers(path)]
-        else:
-            tensors = [(path, value)] if isinstance(value, Tensor) and place.table in TABLES else []
+        elif isinstance(value, Tensor) and place.table in TABLES:
+            tensors = [(path, value)]
+        else:  # a plain list or dict may hold layers too
+            own = [module for module in modules_in(value) if id(module) not in self.built.shared]
+            tensors = [pair for module in own for pair in module.named_parameters(path, recurse=False)]
         new = [(key, tensor) for key, tensor in tensors if id(tensor) not in self.loaded]
         if allowed:
             chosen = modules_in(self.built.plan.overrides)  # the caller's own modules come with their values

@@ -19,7 +19,7 @@ from graphser.restore import known_calls
 from graphser.restore.budget import OverBudget
 from graphser.restore.built import Built
 from graphser.restore.overlay import install, saved_state
-from graphser.restore.overriding import Comparison, modules_in, overridden
+from graphser.restore.overriding import Comparison, lacking, modules_in, overridden
 from graphser.restore.plan import Plan
 from graphser.restore.running import Runner
 from graphser.values.decoder import Decoder
@@ -115,17 +115,19 @@ class _Pass:
     def _call_overridden(self, name: str, obj: Any) -> Comparison:
         changes = self.plan.overrides[name]
         call = overridden(type(obj), self._arguments(name), changes)
-        twins = [self._twin(name, "first"), self._twin(name, "second")]
+        needed = lacking(type(obj), self._arguments(name), changes)
+        twins = [self._twin(name, seed, needed) for seed in ("first", "second")]
         recorded = self.nodes[name].origin == "recorded"
         with watching(lambda module: None) if recorded else contextlib.nullcontext():
             self.runner.call(name, obj, call, initialise=True, chosen=True)
         self.built.note_shared(obj, twins[0])
         return Comparison(self.plan.graph, twins, obj, changes)
 
-    def _twin(self, name: str, seed: str | None = None) -> Any:
+    def _twin(self, name: str, seed: str | None = None, needed: dict[str, Any] | None = None) -> Any:
         """Make the saved call once more, with initial weights only if there is a seed for them."""
         twin: Any = object.__new__(self.plan.class_of(name))
         call = self._arguments(name)
+        call = Call(call.args, call.kwargs | (needed or {}))
         with _put_back(modules_in([call.args, call.kwargs])):
             self.runner.call(f"{name}/{seed}", twin, call, initialise=seed is not None)
         return twin

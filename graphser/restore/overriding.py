@@ -59,6 +59,17 @@ def overridden(cls: type, call: Call, changes: dict[str, Any]) -> Call:
     return Call(tuple(args), kwargs)
 
 
+def lacking(cls: type, call: Call, changes: dict[str, Any]) -> dict[str, Any]:
+    """Return the changes without which the saved call fails: arguments that the class has come to need."""
+    parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
+    return {
+        p.name: changes[p.name]
+        for position, p in enumerate(parameters)
+        if p.name in changes.keys() - call.kwargs.keys() and p.default is p.empty
+        if p.kind is p.KEYWORD_ONLY or (p.kind is p.POSITIONAL_OR_KEYWORD and position >= len(call.args))
+    }
+
+
 def _keywords(cls: type) -> list[str]:
     """A constructor with **kwargs is taken to hand them to its base, or else to accept anything."""
     names = []

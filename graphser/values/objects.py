@@ -2,6 +2,7 @@
 
 import copyreg
 import dataclasses
+import functools
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -54,9 +55,11 @@ def encode_object(encoder: Encoder, value: Any) -> Entry:
         encoder.building.discard(id(value))
     if type(state) is dict:
         state = encoder.prepare(value, state)
-        if not hasattr(value, "__setstate__"):
+        if not hasattr(type(value), "__setstate__"):
             state.pop("__orig_class__", None)  # what typing notes on an instance of Generic[T]
             refuse_dunders(state)
+            if isinstance(value, dict) and getattr(value, "__dict__", None) is value:
+                state = value  # its items are its attributes
     return *head, encoder.encode(state), tuple(encoder.each(items or ())), tuple(encoder.pairs(pairs or ()))
 
 
@@ -67,6 +70,8 @@ def _reduce(value: Any) -> tuple[Any, ...]:
             raise Unstorable(reason)
     if cls is object:
         raise Unstorable("it is a bare object(), which only its identity tells apart. Use None or an enum")
+    if isinstance(value, functools.partial):
+        vars(value)  # it gives None for its dict until that is first looked at, and the bytes must not vary
     try:
         parts = value.__reduce_ex__(4)
     except Exception as error:
@@ -136,12 +141,16 @@ def _fill(
 
 def _set_state(obj: Any, state: Any, *, stock: bool) -> None:
     """A user's class may give itself dunder attributes. None that is `stock`, in the default table, does."""
-    if hasattr(obj, "__setstate__"):
+    if hasattr(type(obj), "__setstate__"):
         if stock:
             require_modest(state, f"the state of {type(obj).__name__}")
         obj.__setstate__(state)
         keys = getattr(obj, "__dict__", {}).keys()
         _check_keys(keys if stock else keys & state if isinstance(state, dict) else ())
+        return
+    if state is obj and isinstance(obj, dict) and not stock:
+        _check_keys(obj)
+        object.__setattr__(obj, "__dict__", obj)
         return
     attributes, slots = state if type(state) is tuple else (state, {})
     if not (isinstance(attributes, dict | None) and isinstance(slots, dict)):
