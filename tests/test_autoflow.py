@@ -1,6 +1,8 @@
 import copy
+import dataclasses
 import gc
 import pickle
+import types
 import weakref
 
 import gpytorch
@@ -277,3 +279,22 @@ def test_the_cache_is_neither_saved_nor_keeps_the_model_alive():
     del net
     gc.collect()
     assert alive() is None
+
+
+@dataclasses.dataclass
+class Total:
+    value: torch.Tensor
+
+
+class Totals(nn.Module):
+    @autoflow(compile=True)
+    def total(self, x, kind):
+        return kind(value=x.sum())
+
+
+def test_a_result_in_an_object_never_goes_stale():
+    model = Totals()
+    found = [model.total(np.full(2, n), Total).value for n in (1.0, 2.0, 3.0)]
+    assert found == [2, 4, 6] and isinstance(found[2], np.ndarray)
+    with pytest.warns(UserWarning, match="returns a SimpleNamespace"):
+        assert [model.total(np.full(2, n), types.SimpleNamespace).value for n in (1.0, 2.0)] == [2, 4]

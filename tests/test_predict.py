@@ -1,9 +1,12 @@
+import dataclasses
+
 import gpytorch
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 import zoo
+from sklearn.preprocessing import LabelBinarizer
 from torch import nn
 
 import graphser
@@ -203,3 +206,90 @@ def test_progress_is_reported(monkeypatch, capsys):
 def test_mistakes_are_explained(call, message):
     with pytest.raises(GraphserError, match=message):
         call(zoo.mlp())
+
+
+def mean_of_two(scores):
+    return torch.stack([scores.sigmoid(), (2 * scores).sigmoid()]).mean(0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("form", [lambda model: model, torch.jit.script], ids=["eager", "TorchScript"])
+@pytest.mark.parametrize("end", [nn.Sigmoid(), nn.Hardsigmoid(), mean_of_two], ids=["plain", "hard", "mean"])
+def test_what_is_made_of_sigmoids_is_not_squashed_again(end, form, width):
+    model = form(Ends(end, width))
+    for _ in range(3):  # TorchScript optimizes later runs
+        close(predict(model, X, batch_size=4, output="probabilities"), direct(model))
+
+
+@pytest.mark.parametrize("end", [lambda z: z * z.sigmoid(), lambda z: z.sigmoid().logit()])
+def test_logits_behind_a_sigmoid_are_squashed_even_if_they_lie_between_0_and_1(end):
+    model = Ends(end, 1)
+    nn.init.zeros_(model.fc.weight), nn.init.constant_(model.fc.bias, 0.3)
+    close(predict(model, X, output="probabilities"), direct(model).sigmoid())
+
+
+def test_scores_that_only_began_like_probabilities_are_refused():
+    model = Ends(lambda z: 4 * z.sigmoid(), 1)
+    nn.init.ones_(model.fc.weight)
+    with pytest.raises(GraphserError, match="outside 0 to 1"):
+        predict(model, np.array([[-9.0] * 3, [9.0] * 3]), batch_size=1, output="probabilities")
+
+
+@pytest.mark.parametrize("labels", [{"0": "a", "1": "b", "2": "c"}, LabelBinarizer().fit(list("abc"))])
+def test_labels_from_json_or_a_binarizer(labels):
+    model = Ends(nn.Identity(), 3)
+    assert list(predict(model, X, output="labels", labels=labels)) == [
+        "abc"[i] for i in direct(model).argmax(1)
+    ]
+
+
+def test_an_index_of_too_many_labels_is_refused():
+    with pytest.raises(GraphserError, match="2 classes, but there are 3"):
+        predict(Ends(nn.Identity(), 2), X, output="labels", labels=pd.Index(list("abc")))
+
+
+@dataclasses.dataclass(frozen=True)
+class Scored:
+    scores: torch.Tensor
+
+
+def test_a_dataclass_is_joined_field_by_field():
+    model = Ends(Scored)
+    close(predict(model, X, batch_size=4).scores, direct(model.fc))
+
+
+@pytest.mark.parametrize(
+    "end, message",
+    [
+        (lambda z: [z] * len(z), "differ in form"),
+        (lambda z: z.expand(-1, len(z)), "differ in form"),
+        (lambda z: object(), "holds no tensor"),
+    ],
+)
+def test_results_that_cannot_be_joined_are_explained(end, message):
+    with pytest.raises(GraphserError, match=message):
+        predict(Ends(end, 1), X, batch_size=4)
+
+
+def test_a_gp_that_was_changed_in_eval_mode_predicts_afresh():
+    model = zoo.Exact(zoo.X, zoo.Y, gpytorch.likelihoods.GaussianLikelihood()).eval()
+    x = zoo.X.numpy() + 0.1
+    before = predict(model, x).mean
+    model.likelihood.noise = 0.01
+    close(predict(model, x).mean, predict(graphser.rebuild(model), x).mean)
+    assert not np.allclose(predict(model, x).mean, before)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda model: torch.jit.freeze(torch.jit.script(model.eval())),
+        lambda model: torch.compile(model, backend="eager", fullgraph=True),
+    ],
+    ids=["frozen, so without a mode or parameters", "compiled"],
+)
+def test_optimized_models(form):
+    model = Ends(nn.Sigmoid(), 2)
+    close(predict(form(model), X, batch_size=8, output="probabilities"), direct(model))

@@ -148,3 +148,9 @@ def test_a_gp_writes_mean_and_variance(run):
     run(model, zoo.TEST.numpy(), "--trust", "zoo.Exact", "-o", "out.npy")
     for array in found, np.load("out.npy"):
         np.testing.assert_allclose(array, expected, rtol=1e-5)
+
+
+def test_a_row_of_totals_is_pointed_out(run):
+    rows = "id,a\nx,1\ny,2\n"
+    assert "Line 4 looks like a total" in run(nn.Identity(), rows + "Total,3\n", "--columns", "a")[2]
+    assert run(nn.Identity(), rows, "--columns", "a")[2] == ""

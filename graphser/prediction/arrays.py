@@ -1,5 +1,7 @@
 """From NumPy to the model's tensors, and back. Both directions copy, so neither side can alter the other."""
 
+import copy
+import dataclasses
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -81,6 +83,12 @@ def map_leaves(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     if isinstance(first, list | tuple):
         items = [map_leaves(function, *alike) for alike in zip(first, *others, strict=True)]
         return getattr(first, "_make", list if isinstance(first, list) else tuple)(items)
+    if dataclasses.is_dataclass(first) and not isinstance(first, type):
+        twin = copy.copy(first)
+        for field in dataclasses.fields(first):
+            alike = (getattr(each, field.name) for each in (first, *others))
+            object.__setattr__(twin, field.name, map_leaves(function, *alike))  # it may be frozen
+        return twin
     return function(first, *others)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from graphser.errors import GraphserError, suggest
-from graphser.prediction import classes
+from graphser.prediction import classes, compiling
 from graphser.prediction.arrays import Placement, as_array, map_leaves, to_numpy, to_tensor
 from graphser.terminal import progress
 
@@ -39,6 +39,7 @@ def predict(
     feed = _Feed(model, inputs)
     run = feed.raw if output == "raw" else classes.Classifier(model, feed, output, labels)
     with _evaluating(model), torch.no_grad(), progress("Predicting", feed.rows) as advance:
+        compiling.refresh(model)
         parts = []
         for start in range(0, feed.rows or 1, batch_size):
             rows = range(start, min(start + batch_size, feed.rows))
@@ -48,7 +49,7 @@ def predict(
             axis = feed.row_axis(result, rows)
             parts.append(map_leaves(functools.partial(_by_row, len(rows), axis), result))
             advance(len(rows))
-    joined = map_leaves(lambda *each: None if each[0] is None else np.concatenate(each, axis), *parts)
+    joined = _joined(parts, axis)
     return classes.decode(joined, labels) if output == "labels" else joined
 
 
@@ -77,13 +78,13 @@ class _Feed:
         try:
             return self.model(**batch) if self.by_keyword else self.model(*batch.values())
         except RuntimeError as error:
-            if rows.start or self.as_floats or not any(map(_is_integer, batch.values())):
+            if rows.start or self.as_floats or not any(map(self._may_be_cast, batch.values())):
                 raise
-            self.as_floats = True  # whole numbers that were not indices after all
+            self.as_floats = True
             try:
                 return self.raw(rows)
             except (RuntimeError, IndexError) as second:
-                error.add_note(f"With the integer inputs as floating-point numbers: {second}")
+                error.add_note(f"With the inputs cast to floating-point numbers: {second}")
                 raise error from None
 
     def _take(self, key: Any, rows: range) -> Any:
@@ -95,9 +96,16 @@ class _Feed:
         tensor = to_tensor(array, f"Input {key}")
         if not rows:  # few models take an empty batch, so a row of zeros finds the result's shape
             tensor = tensor.new_zeros(1, *tensor.shape[1:])
-        if self.as_floats and _is_integer(tensor):
+        if self.as_floats and self._may_be_cast(tensor):
             tensor = tensor.to(self.placement.dtype or torch.get_default_dtype())
         return self.placement.put(tensor)
+
+    def _may_be_cast(self, value: Any) -> bool:
+        """Whole numbers may be no indices, and a quantized or frozen model does not show its dtype."""
+        if not isinstance(value, torch.Tensor) or value.is_complex():
+            return False
+        hidden = self.placement.dtype is None and value.dtype != torch.get_default_dtype()
+        return hidden or not value.is_floating_point()
 
     def row_axis(self, result: Any, rows: range) -> int:
         """Rows come first, except that a batch of GPs puts its own dimensions before them."""
@@ -107,10 +115,6 @@ class _Feed:
         shape = first.batch_shape  # type: ignore[union-attr]
         sets_of_points = next(iter(self.arrays.values())).ndim > 2 and shape[:1] == (len(rows) or 1,)
         return 0 if sets_of_points else len(shape)
-
-
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not (value.is_floating_point() or value.is_complex())
 
 
 def _by_row(rows: int, axis: int, leaf: Any) -> np.ndarray | None:
@@ -127,9 +131,29 @@ def _by_row(rows: int, axis: int, leaf: Any) -> np.ndarray | None:
     return array if rows else array.take([], axis)
 
 
+def _joined(parts: list[Any], axis: int) -> Any:
+    found = []
+
+    def join(*arrays: Any) -> np.ndarray | None:
+        if arrays[0] is None:
+            return None
+        found.append(np.concatenate(arrays, axis))
+        return found[-1]
+
+    remedy = "Wrap it in a module that returns tensors with one row for each input row."
+    try:
+        joined = map_leaves(join, *parts)
+    except (ValueError, KeyError) as error:
+        raise GraphserError(f"The model's results differ in form from batch to batch. {remedy}") from error
+    if not found:
+        raise GraphserError(f"The model's result holds no tensor in a list, dict or dataclass. {remedy}")
+    return joined
+
+
 @contextlib.contextmanager
 def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
+    # Frozen TorchScript has no mode.
+    modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
     try:
         model.eval()
         yield

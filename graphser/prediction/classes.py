@@ -6,52 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.distributions import Bernoulli, Categorical, Distribution
-from torch.overrides import TorchFunctionMode
 
 from graphser.errors import GraphserError
-
-
-class _Head(TorchFunctionMode):
-    """Watches one forward pass to learn how the model ends, be it in a layer or in a function call."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.axis, self.width = -1, 0  # of the last linear layer or convolution
-        self.layer: torch.Tensor | None = None  # and its output
-        self.sigmoid: torch.Tensor | None = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "").partition(".")[0]
-        if name == "linear" or name.startswith(("conv1d", "conv2d", "conv3d", "conv_transpose")):
-            self.axis = -1 if name == "linear" else 1
-            self.width, self.layer = result.shape[self.axis], result
-        elif name in ("sigmoid", "sigmoid_", "special_expit"):
-            self.sigmoid = result
-        return result
-
-    def class_axis(self, scores: torch.Tensor) -> int:
-        if scores.ndim == 2:
-            return 1
-        for axis in (self.axis, -self.axis):
-            if scores.shape[axis] == self.width:
-                return axis
-        raise GraphserError(
-            f"It is unclear which axis of a result of shape {tuple(scores.shape)} holds the classes. "
-            'Use output="raw".'
-        )
-
-    def gave_probabilities(self, scores: torch.Tensor, axis: int, dtype: torch.dtype) -> bool:
-        if self.sigmoid is not None and self.sigmoid.numel() == scores.numel():
-            ours, theirs = (
-                each.flatten().float().nan_to_num().sort().values for each in (self.sigmoid, scores)
-            )
-            if ours.equal(theirs):
-                return True
-        if self.layer is not None and self.layer.shape == scores.shape and bool((self.layer == scores).all()):
-            return False
-        off = (scores.sum(axis) - 1).abs() > max(4 * torch.finfo(dtype).eps, 1e-5)
-        return scores.shape[axis] > 1 and not (off.any() or (scores < 0).any() or scores.isnan().all())
+from graphser.prediction.heads import Head, could_be_probabilities
 
 
 class Classifier:
@@ -63,7 +20,8 @@ class Classifier:
 
     def __call__(self, rows: range) -> torch.Tensor:
         if rows.start == 0:
-            with _Head() as head:
+            head = Head()
+            with head.watching():
                 result = self.feed.raw(rows)
         else:
             result = self.feed.raw(rows)
@@ -75,12 +33,17 @@ class Classifier:
             raise GraphserError('The model returns whole numbers, not scores. Use output="labels" or "raw".')
         if len(rows) <= 1 and scores.shape[:1] != (1,):
             scores = scores[None]
-        flat, dtype = scores.ndim == 1, scores.dtype
+        flat = scores.ndim == 1
         scores = (scores[:, None] if flat else scores).to(torch.promote_types(scores.dtype, torch.float32))
         if rows.start == 0:
             self.axis = head.class_axis(scores)
             self.logits = not (
-                isinstance(result, Distribution) or head.gave_probabilities(scores, self.axis, dtype)
+                isinstance(result, Distribution) or head.gave_probabilities(result, scores, self.axis)
+            )
+        if not (self.logits or could_be_probabilities(scores)):
+            raise GraphserError(
+                "The model's first scores looked like probabilities, but later ones lie outside 0 to 1. "
+                'Use output="raw".'
             )
         binary = scores.shape[self.axis] == 1
         if self.output == "probabilities":
@@ -123,7 +86,7 @@ def _first(result: Any) -> torch.Tensor | Distribution:
 
 def _check_count(labels: Any, count: int) -> None:
     names = getattr(labels, "classes_", labels)
-    if isinstance(names, list | tuple | dict | np.ndarray) and len(names) != count:
+    if (isinstance(names, list | tuple | dict) or hasattr(names, "__array__")) and len(names) != count:
         raise GraphserError(
             f"The model scores {count} classes, but there are {len(names)} labels. "
             "Pass the labels that it was trained with."
@@ -135,6 +98,8 @@ def decode(numbers: np.ndarray, labels: Any) -> np.ndarray:
     if labels is None:
         return numbers
     found, places = np.unique(numbers, return_inverse=True)
+    if hasattr(labels, "y_type_"):  # scikit-learn's LabelBinarizer, which would want rows of scores
+        labels = labels.classes_
     if hasattr(labels, "inverse_transform"):
         names = labels.inverse_transform(found)
     elif hasattr(labels, "decode") and not isinstance(labels, bytes):
@@ -150,8 +115,11 @@ def decode(numbers: np.ndarray, labels: Any) -> np.ndarray:
 
 def _table(labels: Any) -> Mapping[int, Any]:
     if isinstance(labels, Mapping):
-        by_name = all(isinstance(key, str) for key in labels)
-        return {number: name for name, number in labels.items()} if by_name else labels
+        if not all(isinstance(key, str) for key in labels):
+            return labels
+        if all(key.isdecimal() and isinstance(name, str) for key, name in labels.items()):  # as from JSON
+            return {int(key): name for key, name in labels.items()}
+        return {number: name for name, number in labels.items()}
     if isinstance(labels, str | bytes | set | frozenset) or not hasattr(labels, "__getitem__"):
         raise GraphserError(
             "labels must be a list, a dict, or an encoder with `inverse_transform(numbers)` or "

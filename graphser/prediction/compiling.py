@@ -104,13 +104,21 @@ def _compile(
     try:
         program = trace.program()
         map_leaves(_assert_same, program(*fresh()), expected)
+    except _Opaque as error:
+        return expected, f"it returns a {error}, whose contents cannot be replayed"
     except Exception:
         return expected, "its compiled result differs from the eager one (does it draw random numbers?)"
     return expected, program
 
 
+class _Opaque(Exception):
+    """A result holds an object that is made anew in each call, and is not a known container."""
+
+
 def _assert_same(found: Any, expected: Any) -> None:
     if isinstance(expected, torch.Tensor):
         torch.testing.assert_close(found, expected, equal_nan=True)
+    elif found is not expected and not snapshots.is_plain(expected):  # tensors in it would go stale
+        raise _Opaque(type(expected).__name__)
     elif found != expected:
         raise Diverged

@@ -1,6 +1,7 @@
 """The `predict` command's .npy files, and its results as a table."""
 
 import csv
+import dataclasses
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -56,8 +57,12 @@ def as_csv(rows: list[list[str]]) -> str:
 def _named(result: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
     if isinstance(result, np.ndarray):
         yield name, result
-    elif isinstance(result, Mapping) or hasattr(result, "_asdict"):
-        for key, item in (result if isinstance(result, Mapping) else result._asdict()).items():
+    elif hasattr(result, "_asdict"):
+        yield from _named(result._asdict(), name)
+    elif dataclasses.is_dataclass(result) and not isinstance(result, type):
+        yield from _named(dataclasses.asdict(result), name)
+    elif isinstance(result, Mapping):
+        for key, item in result.items():
             yield from _named(item, str(key) if name == "output" else f"{name}_{key}")
     elif result is not None:
         for index, item in enumerate(result):

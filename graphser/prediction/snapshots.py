@@ -39,6 +39,10 @@ def tokens(value: object) -> tuple[Any, ...]:
     return type(value), *_Walk(value).tokens
 
 
+def is_plain(value: object) -> bool:
+    return type(value) in _PLAIN
+
+
 def have_caches(modules: Iterable[Any]) -> bool:
     return any(rules_for(type(module)).on_change for module in modules)
 

@@ -39,6 +39,8 @@ def read_table(
     if columns and not names:
         raise GraphserError("--columns picks columns by name, so it cannot go with --no-header.")
     cells = cells.set_axis(names or [str(number + 1) for number in range(cells.shape[1])], axis=1)
+    if not text:
+        _warn_of_totals(cells)
     if names and wanted:
         cells = cells.iloc[:, [_position(name, names) for name in wanted]]
     elif len(names) > 1:
@@ -54,6 +56,13 @@ def read_table(
         used = ",".join(cells.columns)
         warnings.warn(f"The model gets the columns in this order; --columns sets it: {used}", stacklevel=1)
     return numbers
+
+
+def _warn_of_totals(cells: Any) -> None:
+    """A spreadsheet's last row may add up the others, and say so only in a column that is not used."""
+    for line, row in cells.tail(1).iterrows():
+        if row.str.fullmatch(r"(?i)((grand |sub)?totals?|sum|average|mean):?").any():
+            warnings.warn(f"Line {line} looks like a total. Remove it, unless it is a sample.", stacklevel=1)
 
 
 def _position(name: str, names: list[str]) -> int:
