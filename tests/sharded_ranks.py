@@ -232,6 +232,18 @@ def a_function_shards_otherwise(rank):
 
 
 @on(3)
+def the_optimizer_of_an_ordinary_file_follows_the_sharding(rank):
+    model = nn.Sequential(*[network()[index] for index in (0, 2, 4)])
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    step(model, optimizer)
+    save({"model": model, "optimizer": optimizer}, "whole.gser")
+    loaded = load("whole.gser", shard=lambda saved: sharded(saved["model"]))
+    step(model, optimizer)
+    step(loaded["model"], loaded["optimizer"])
+    torch.testing.assert_close(whole(loaded["model"]), dict(model.state_dict()))
+
+
+@on(3)
 def no_rank_holds_a_large_model_when_loading(rank):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     model = load("large")
