@@ -260,6 +260,7 @@ def uses_autocast(m, x):
         (switches_a_mode, "the mode of 'bn'"),
         (borrows_a_setting, "attribute 'bn.eps'"),
         (lambda m, x: x if m.bn.training else -x, "branches on `self.training`"),
+        (lambda m, x: x if x.dtype in {torch.float32} else -x, "`dtype` up in a set"),
         (lambda m, x: x * np.cbrt(x.size(0)), "NumPy's `cbrt`"),
     ],
 )

@@ -53,7 +53,9 @@ class Traced(fx.Proxy):
 
 
 class _Attribute(Traced, fx.proxy.Attribute):
-    pass
+    def __hash__(self) -> int:
+        """`x.dtype in {torch.float16}` would be false, with no comparison to notice."""
+        raise TraceError(f"it looks a tensor's `{self.attr}` up in a set or dict")
 
 
 def _recorded(function: Callable[..., Any]) -> Callable[..., Any]:
