@@ -165,3 +165,15 @@ def test_keys_are_the_same_in_every_process_and_release():
 def test_a_key_needs_a_model():
     with pytest.raises(graphser.GraphserError, match="not a str"):
         key_for("RBF")
+
+
+def test_a_networks_wiring_counts():
+    def key(join, order):
+        net = graphser.Network()
+        x = net.input("x")
+        values = [x, net.add("fc", torch.nn.Linear(2, 2), x)]
+        net.output(net.add("join", join, values[::order]))
+        return graphser.Repository.key_for(net)
+
+    assert key(torch.cat, 1) == key(torch.cat, 1)
+    assert len({key(torch.cat, 1), key(torch.cat, -1), key(torch.stack, 1)}) == 3

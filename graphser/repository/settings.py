@@ -21,6 +21,7 @@ from torch.distributions import Distribution
 from torch.distributions.utils import lazy_property
 
 from graphser.libraries.rules import package_of
+from graphser.network import Network
 
 _STOCK = ("torch", "gpytorch", "builtins")
 _NEVER = {"self", "training", "validate_args", "device", "dtype", "jitter_val"}  # libraries fill these in
@@ -47,6 +48,9 @@ def settings_of(module: nn.Module, cls: type) -> dict[str, Any]:
     for name in _numbers(module) if numbers_count else ["active_dims"]:
         if (setting := plain(getattr(module, name, None), numbers=True)) is not None:
             found[name] = setting
+    if isinstance(module, Network):
+        steps = [[name, plain(step, depth=-8)] for name, step in module._steps.items()]
+        found["wiring"] = [steps, plain(module._result)]
     return found
 
 

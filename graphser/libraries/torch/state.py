@@ -69,7 +69,8 @@ def alias_weights(module: nn.RNNBase) -> None:
     module._flat_weights = weights
     if any(map(is_dunder, module._flat_weights_names)):
         raise FormatError("The file gives a dunder attribute as a weight, which is never allowed.")
-    module._flat_weight_refs = [weakref.ref(set() if weight is None else weight) for weight in weights]
+    targets: list[Any] = [set() if weight is None else weight for weight in weights]  # a set dies at once
+    module._flat_weight_refs = list(map(weakref.ref, targets))
 
 
 @on_load(nn.Module)
