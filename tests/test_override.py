@@ -204,3 +204,33 @@ def test_a_parameter_that_was_taken_away_stays_away():
     model = recorded(lambda: nn.Linear(3, 2))
     model.bias = None
     assert overridden(model, {"": {"out_features": 4}}, {"weight"}).bias is None
+
+
+class Settings:
+    def __init__(self, widths):
+        self.widths = widths
+
+
+class Tower(nn.Module):
+    def __init__(self, settings, classes=2):
+        super().__init__()
+        widths = getattr(settings, "widths", settings)
+        widths.insert(0, 3)
+        self.settings = settings
+        self.body = nn.Sequential(*map(nn.Linear, widths, widths[1:]))
+        self.fc = nn.Linear(widths[-1], classes)
+
+
+def test_a_configuration_that_was_edited_during_and_after_the_call():
+    settings = Settings([4])
+    model = recorded(lambda: Tower(settings))
+    settings.widths.append(9)
+    loaded = roundtrip(roundtrip(model, trust=[__name__]), trust=[__name__])
+    assert_same(loaded, model)
+    assert loaded.settings.widths == [3, 4, 9]
+    assert_same(overridden(model, {"": {"classes": 5}}, {"fc.weight", "fc.bias"}).body, model.body)
+
+
+def test_a_constructor_that_edits_the_new_argument():
+    new = {"body.1.weight", "body.1.bias"}
+    assert len(overridden(recorded(lambda: Tower([4])), {"": {"settings": [4, 4]}}, new).body) == 2

@@ -123,7 +123,7 @@ def recorded_call(obj: Any) -> Call | None:
         return None
     if recording.nbytes > _SHRUNK_BY and recording.nbytes > 2 * constructed_bytes(obj):
         return None
-    return recording.call
+    return recording.as_called()
 
 
 def inferred_call(obj: Any) -> Call | None:

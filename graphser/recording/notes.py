@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from graphser.libraries.rules import Call, rules_for
 from graphser.libraries.trusted import NAMES
+from graphser.recording.earlier import Earlier
 from graphser.recording.members import RECORDING, descendants, members
 
 _serials = itertools.count()
@@ -25,12 +26,16 @@ class Recording:
     made: dict[str, int | None] = field(default_factory=dict)  # each member, with a child's serial number
     serial: int = field(default_factory=_serials.__next__)
     nbytes: int = 0  # its `constructed_bytes`, at the time
+    earlier: Earlier | None = None  # the call's arguments, if they hold objects that may be edited
+
+    def as_called(self) -> Call | None:
+        return self.call if self.earlier is None else Call(*self.earlier.recall())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Recording":
         twin = Recording(self.cls, None, dict(self.made), self.serial, self.nbytes)
         before = len(memo)
         try:
-            twin.call = copy.deepcopy(self.call, memo)
+            twin.call = copy.deepcopy(self.as_called(), memo)
         except Exception:  # an argument that the module did not keep must not stop it from being copied
             for key in list(memo)[before:]:
                 if key != id(memo):

@@ -10,6 +10,7 @@ from torch import nn
 
 from graphser.errors import GraphserError
 from graphser.libraries.rules import Call
+from graphser.recording.earlier import Earlier
 from graphser.recording.members import RECORDING, descendants
 from graphser.recording.notes import constructed_bytes, note_members
 from graphser.values.names import Deputy
@@ -53,21 +54,24 @@ def _record(module: Any, init: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         call: Call | None = Call(_snapshot(args, {}), _snapshot(kwargs, {}))
     except (RecursionError, _Spent):
         call = None
+    # What a constructor builds comes back by that constructor, so only the outermost call is worth it.
+    earlier = Earlier(tuple(call)) if call and not _thread.depth else None
     _thread.depth += 1
     try:
         init(*args, **kwargs)
     finally:
         _thread.depth -= 1
-    set_call(module, cls, call)
+    set_call(module, cls, call, earlier if earlier and earlier.has_objects() else None)
     if not _thread.depth:
         for listener in _thread.listeners:
             listener(module)
 
 
-def set_call(module: Any, cls: type, call: Call | None) -> None:
+def set_call(module: Any, cls: type, call: Call | None, earlier: Earlier | None = None) -> None:
     note_members(list(descendants(module)))
     recording = vars(module)[RECORDING]
     recording.cls, recording.call, recording.nbytes = cls, call, constructed_bytes(module)
+    recording.earlier = earlier
 
 
 class _Spent(Exception):

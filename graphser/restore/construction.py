@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from graphser.errors import GraphserError, RestoreError, Unresolved
 from graphser.libraries.rules import Call, rules_for
+from graphser.recording.earlier import Earlier, refill
 from graphser.recording.members import BLANK
 from graphser.recording.watching import watching
 from graphser.restore import known_calls
@@ -33,17 +34,18 @@ def construct(plan: Plan, thorough: set[str], *, other_stand_ins: bool = False) 
 
 
 @contextlib.contextmanager
-def _put_back(modules: list[Any]) -> Iterator[None]:
-    """Undo what a constructor does to the modules it is given, such as cutting off a backbone's head."""
-    states = [(module, type(module), vars(module)) for module in modules]
+def _put_back(call: Call) -> Iterator[None]:
+    """Undo what a constructor does to its arguments, such as cutting off a backbone's head."""
+    earlier = Earlier(tuple(call))
+    states = [(module, type(module), vars(module)) for module in modules_in(call)]
     holders = [each for _, _, state in states for each in (state, *map(state.get, BLANK))]
-    before = [(holder, holder.copy()) for holder in holders if isinstance(holder, dict | set)]
+    before = [(holder, holder.copy()) for holder in holders if isinstance(holder, dict)]
     try:
         yield
     finally:
+        earlier.put_back()
         for holder, contents in before:
-            holder.clear()
-            holder.update(contents)
+            refill(holder, contents)
         for module, cls, state in states:
             install(module, cls, state)
 
@@ -118,8 +120,10 @@ class _Pass:
         needed = lacking(type(obj), self._arguments(name), changes)
         twins = [self._twin(name, seed, needed) for seed in ("first", "second")]
         recorded = self.nodes[name].origin == "recorded"
+        given = Earlier(changes)
         with watching(lambda module: None) if recorded else contextlib.nullcontext():
             self.runner.call(name, obj, call, initialise=True, chosen=True)
+        self.plan.overrides[name] = given.recall()  # the constructor may have edited them
         self.built.note_shared(obj, twins[0])
         return Comparison(self.plan.graph, twins, obj, changes)
 
@@ -128,7 +132,7 @@ class _Pass:
         twin: Any = object.__new__(self.plan.class_of(name))
         call = self._arguments(name)
         call = Call(call.args, call.kwargs | (needed or {}))
-        with _put_back(modules_in([call.args, call.kwargs])):
+        with _put_back(call):
             self.runner.call(f"{name}/{seed}", twin, call, initialise=seed is not None)
         return twin
 
