@@ -7,9 +7,11 @@ import mmap
 import os
 import weakref
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from graphser import api
 from graphser.collector import collector_paused
@@ -20,6 +22,7 @@ from graphser.storage.locations import Location
 # Touching fresh memory can take longer than the copy, so that of the last large snapshot is used again.
 _spare: collections.deque[mmap.mmap] = collections.deque(maxlen=1)
 _WORTH_KEEPING = 4 * CHUNK
+_MOST_THREADS = 8
 
 
 def save_async(
@@ -73,7 +76,18 @@ def _take(nbytes: int) -> mmap.mmap:
     memory = mmap.mmap(-1, max(nbytes, 1), access=mmap.ACCESS_COPY)
     with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
+    if nbytes >= _WORTH_KEEPING:
+        _touch(memory)
     return memory
+
+
+def _touch(memory: mmap.mmap) -> None:
+    """Take the page faults on several cores at once, which the copy would take one by one."""
+    pages = np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE]
+    threads = min(os.cpu_count() or 1, _MOST_THREADS)
+    with contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:  # none starts during exit
+        for part in np.array_split(pages, threads):
+            pool.submit(np.copyto, part, 0)
 
 
 def _give_back(memory: mmap.mmap) -> None:
