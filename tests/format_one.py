@@ -10,6 +10,7 @@ import datetime
 import enum
 import functools
 import pathlib
+import re
 import types
 import weakref
 
@@ -60,7 +61,7 @@ def plain_values():
             types.MappingProxyType({1: 2}),
         ],
         "bytes": [b"x" * 1100, bytearray(b"y")],
-        "small": [range(1, 5), slice(2, None), pathlib.PurePosixPath("a/b"), Colour.RED],
+        "small": [range(1, 5), slice(2, None), pathlib.PurePosixPath("a/b"), Colour.RED, re.compile("a+")],
         "torch": [torch.float16, torch.device("cpu"), torch.Size([2]), torch.relu, nn.ReLU],
         "objects": [Settings(3), Pair(1, 2), datetime.date(2020, 1, 2)],
         "numpy": [np.float32(2), np.dtype(">i2"), np.arange(3), np.array(["a"]), np.array([None, 1])],

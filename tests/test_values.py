@@ -49,7 +49,14 @@ VALUES = [
     *(None, True, -(2**80), 2**64, float("inf"), -0.0, 1 + 2j, "dög \udc80", b"\x00", b"long" * 1000),
     *((1, (2, [3])), {1: "a", (2, 3): None}, {"b", "a", 3}, frozenset({(1, 2)}), bytearray(b"ab")),
     *(collections.OrderedDict(b=1, a=2), collections.defaultdict(list, a=[1]), collections.deque([1], 5)),
-    *(collections.Counter("aab"), range(1, 9, 2), slice(None, 3), ..., pathlib.Path("a/b")),
+    *(
+        collections.Counter("aab"),
+        range(1, 9, 2),
+        re.compile("a+", re.I),
+        slice(None, 3),
+        ...,
+        pathlib.Path("a/b"),
+    ),
     *(pathlib.PureWindowsPath("C:/a"), datetime.date(2020, 1, 2), decimal.Decimal("1.10")),
     *(torch.bfloat16, torch.device("cpu"), torch.Size([2, 3]), torch.channels_last, torch.sparse_coo),
     *(np.float32(1.5), np.float64(2), np.bool_(True), np.str_("a"), np.str_(""), np.datetime64("2020-01-02")),
@@ -113,10 +120,6 @@ def test_random_generators_go_on_where_they_stopped():
 
     draw(saved)
     assert draw(roundtrip(saved)) == draw(saved)
-
-
-def test_a_regular_expression_needs_trust():
-    assert roundtrip(re.compile("a+", re.I), trust=["re.compile"]) == re.compile("a+", re.I)
 
 
 class Functional(nn.Module):

@@ -60,7 +60,12 @@ def decode_ellipsis(decoder: Decoder) -> Any:
 
 @encodes(re.Pattern)
 def encode_pattern(encoder: Encoder, value: re.Pattern[Any]) -> Entry:
-    return "call", encoder.name(re.compile), encoder.encode((value.pattern, value.flags)), None, (), ()
+    return "pattern", encoder.encode(value.pattern), value.flags
+
+
+@decodes("pattern")
+def decode_pattern(decoder: Decoder, text: Term, flags: int) -> re.Pattern[Any]:
+    return re.compile(decoder.decode(text), flags & ~re.DEBUG)  # that flag prints
 
 
 @encodes(pathlib.PurePath, subclasses=True)
