@@ -2,6 +2,7 @@
 
 import os
 import sys
+from unittest import mock
 
 import gpytorch
 import lightning
@@ -71,9 +72,11 @@ class FitsGP(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.05)
 
 
-def fit_gp(folder, module, steps, **options):
+def fit_gp(folder, module, steps, *, set_up_first=False, **options):
     callbacks = [GraphserCheckpoints(), ModelCheckpoint(folder, save_last=True)]
     trainer = lightning.Trainer(callbacks=callbacks, max_steps=steps, **QUIET, **options)
+    if set_up_first:
+        callbacks[0].setup(trainer, module, "fit")
     trainer.fit(module, LOADER)
     return trainer
 
@@ -82,6 +85,9 @@ if __name__ == "__main__":
     from lightning_models import FitsGP as Importable
 
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
+    with mock.patch("lightning.fabric.plugins.io.torch_io._atomic_save", side_effect=AssertionError):
+        trainer = fit_gp("forked", Importable(), 2, set_up_first=True, strategy="ddp_fork", devices=2)
+        trainer.save_checkpoint("weights_from_parent.ckpt", weights_only=True)
     module = Importable()
     fit_gp("spawned", module, 2, strategy="ddp_spawn", devices=2).save_checkpoint("from_parent.ckpt")
     graphser.save(module, "returned.gser")

@@ -180,6 +180,7 @@ def test_ddp_spawn_trains_a_portable_gp_on_two_processes(tmp_path):
         returned,
         model_in(tmp_path / "spawned" / "last.ckpt"),
         model_in(tmp_path / "from_parent.ckpt"),
+        model_in(tmp_path / "weights_from_parent.ckpt"),
     ):
         torch.testing.assert_close(module.state_dict(), alone.state_dict())
         torch.testing.assert_close(module.gp.eval()(X + 1).mean, alone.gp.eval()(X + 1).mean)
