@@ -42,12 +42,12 @@ def load(
     if shard and not ranks.grouped:
         raise RestoreError("shard= needs a process group. Call torch.distributed.init_process_group first.")
     if not (isinstance(source, str | os.PathLike) and os.path.isdir(os.path.expanduser(source))):
-        box = [ranks.each(lambda: api.load(source, **options))]
+        whole = [ranks.each(lambda: api.load(source, **options))]
         if shard:
-            filling = Filling(box, torch.device("cpu"))
-            shard(box[0])
+            filling = Filling(whole, torch.device("cpu"))
+            shard(whole[0])
             ranks.each(lambda: filling.fill(Path(), None, {}))  # so that optimizers follow; nothing is read
-        return box[0]
+        return whole[0]
     call = inspect.signature(api.load).bind(source, **options)
     call.apply_defaults()
     chosen = SimpleNamespace(**call.arguments)
