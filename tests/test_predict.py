@@ -229,6 +229,13 @@ def test_logits_behind_a_sigmoid_are_squashed_even_if_they_lie_between_0_and_1(e
     close(predict(model, X, output="probabilities"), direct(model).sigmoid())
 
 
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("end", [nn.LogSigmoid(), lambda z: z.sigmoid().log()])
+def test_log_sigmoids_are_exponentiated(end, width):
+    model = Ends(end, width)
+    close(predict(model, X, batch_size=4, output="probabilities"), direct(model).exp())
+
+
 def test_scores_that_only_began_like_probabilities_are_refused():
     model = Ends(lambda z: 4 * z.sigmoid(), 1)
     nn.init.ones_(model.fc.weight)

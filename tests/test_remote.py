@@ -234,3 +234,8 @@ def test_a_file_url_is_a_path(tmp_path):
     graphser.save(model, url)
     assert_same(graphser.load(url, mmap=True), model)
     assert os.listdir(tmp_path) == ["net.gser"]
+
+
+def test_a_url_that_names_a_folder_is_refused():
+    with pytest.raises(graphser.SaveError, match="names a folder"):
+        graphser.save({}, "memory://run/")

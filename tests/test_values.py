@@ -252,3 +252,9 @@ def test_saving_runs_no_finaliser():
     model, before = Finalised(), Finalised.calls
     graphser.dumps(model)
     assert Finalised.calls == before
+
+
+def test_an_inverse_transform_keeps_its_link():
+    forward = torch.distributions.AffineTransform(1.0, 2.0)
+    loaded, inverse = roundtrip([forward, forward.inv])
+    assert inverse.inv is loaded and inverse(torch.tensor(5.0)) == loaded.inv(torch.tensor(5.0)) == 2

@@ -17,7 +17,7 @@ def identity(value: Any) -> Any:
 
 def get_item(container: Any, key: Any) -> Any:
     """`container[key]`. Modules are left out, as some answer a key with the attribute of that name."""
-    if not isinstance(container, torch.Tensor | tuple | list | dict):
+    if not isinstance(container, (torch.Tensor, tuple, list, dict)):  # torch 2.9 cannot compile a union
         raise GraphserError(f"A Network indexes tensors, tuples, lists and dicts, not {type(container)}.")
     return container[key]
 

@@ -16,7 +16,7 @@ class Classifier:
 
     def __init__(self, model: torch.nn.Module, feed: Any, output: str, labels: Any) -> None:
         self.model, self.feed, self.output, self.labels = model, feed, output, labels
-        self.axis, self.logits = 1, True
+        self.axis, self.logits, self.logged = 1, True, False
 
     def __call__(self, rows: range) -> torch.Tensor:
         if rows.start == 0:
@@ -37,9 +37,11 @@ class Classifier:
         scores = (scores[:, None] if flat else scores).to(torch.promote_types(scores.dtype, torch.float32))
         if rows.start == 0:
             self.axis = head.class_axis(scores)
-            self.logits = not (
+            self.logged = isinstance(result, torch.Tensor) and head.gave_log_sigmoids(result)
+            self.logits = not self.logged and not (
                 isinstance(result, Distribution) or head.gave_probabilities(result, scores, self.axis)
             )
+        scores = scores.exp() if self.logged else scores
         if not (self.logits or could_be_probabilities(scores)):
             raise GraphserError(
                 "The model's first scores looked like probabilities, but later ones lie outside 0 to 1. "

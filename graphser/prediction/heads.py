@@ -42,6 +42,9 @@ class Head:
             'Use output="raw".'
         )
 
+    def gave_log_sigmoids(self, returned: torch.Tensor) -> bool:
+        return self._squashed.logarithms.get(returned, False)
+
     def gave_probabilities(self, returned: torch.Tensor, scores: torch.Tensor, axis: int) -> bool:
         """`scores` are the tensor that the model returned, with its classes on `axis`."""
         if not could_be_probabilities(scores):
@@ -84,7 +87,7 @@ class _Squashed(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.tensors = WeakIdKeyDictionary()
+        self.tensors, self.logarithms = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -97,7 +100,9 @@ class _Squashed(TorchDispatchMode):
             each in self.tensors for each in _floats(args[1:] if name == "copy" else args) if each.ndim
         ]
         squashed = name in _SQUASHING or (name not in _UNSQUASHING and bool(sources) and all(sources))
+        logged = name == "log_sigmoid_forward" or (name == "log" and sources == [True])
         for tensor in _floats(result):
+            self.logarithms[tensor] = logged
             if squashed:
                 self.tensors[tensor] = True
             else:

@@ -39,6 +39,8 @@ def local_path(location: Any) -> Any:
 def uploading(url: str, options: Options) -> Iterator[IO[bytes]]:
     """Yield a file that takes the place of the object only if the block succeeds."""
     with _explained(SaveError, "write", url):
+        if url.endswith("/"):
+            raise IsADirectoryError("it names a folder; add the name of a file, such as model.gser")
         # A transaction takes in all that is written through its file system, so this one is not shared.
         system, path = _file_system(url, {**(options or {}), "skip_instance_cache": True})
         with system.transaction, system.open(path, "wb") as file:

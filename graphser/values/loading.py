@@ -22,7 +22,7 @@ from graphser.graph.blocks import (
     Target,
 )
 from graphser.values import geometry
-from graphser.values.memory import TORCH_DTYPES, dtype_named, prefer_huge_pages, window
+from graphser.values.memory import TORCH_DTYPES, as_bits, dtype_named, prefer_huge_pages, window
 from graphser.values.placement import CPU, Placement
 
 StandIn = Callable[[tuple[int, ...], torch.dtype], Tensor]
@@ -101,8 +101,8 @@ class TensorStore:
             shape = geometry.unexpanded(view.shape, view.stride)
             if math.prod(shape) != span or view.offset:
                 raise FormatError(f"The strides of a tensor do not fit its storage, {block.key!r}.")
-            values = data.as_strided(shape, geometry.row_major(shape))
-            data.as_strided(shape, view.stride).copy_(values.clone())
+            values = as_bits(data).as_strided(shape, geometry.row_major(shape))
+            as_bits(data).as_strided(shape, view.stride).copy_(values.clone())
         if flags & CONJUGATE:
             data = data.conj()
         return torch._neg_view(data) if flags & NEGATIVE else data

@@ -16,6 +16,7 @@ from graphser.graph.blocks import DTYPES, Buffer
 CODES = {getattr(torch, name): code for code, (name, _) in DTYPES.items()}
 TORCH_DTYPES = {code: dtype for dtype, code in CODES.items()}
 _ANY_LENGTH = ctypes.c_char * (1 << 46)  # one type for all lengths, since making one for each is slow
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HUGE_PAGE = 2 << 20
 
 
@@ -72,7 +73,13 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
             yield from _pieces(rows)
 
 
+def as_bits(tensor: Tensor) -> Tensor:
+    """View a tensor as integers, which torch can copy whatever its dtype."""
+    return tensor.view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
+
+
 def _copied(tensor: Tensor) -> bytes:
+    tensor = as_bits(tensor)
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
     return ctypes.string_at(copy.data_ptr(), copy.nbytes)
 

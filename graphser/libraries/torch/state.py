@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributions import constraints
+from torch.distributions import constraints, transforms
 from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -29,6 +29,12 @@ def leave_out_what_portable_added(module: nn.Module, state: dict[str, Any]) -> N
     if "__reduce_ex__" in state and state["__reduce_ex__"].__module__.startswith("graphser."):
         del state["__reduce_ex__"]
         state.pop("__deepcopy__", None)
+
+
+@on_save(transforms.Transform)
+def link_inverse(transform: transforms.Transform, state: dict[str, Any]) -> None:
+    """An inverse needs its link, which `__getstate__` drops. In any other transform it is a cache."""
+    state["_inv"] = transform._inv if isinstance(transform, transforms._InverseTransform) else None
 
 
 @on_save(torch.jit.ScriptModule)
