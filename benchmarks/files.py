@@ -1,7 +1,9 @@
 """graphser beside torch.save, pickle and safetensors: `files.py [SECTION …] [--plot FILE]`."""
 
 import argparse
+import ctypes
 import gc
+import multiprocessing
 import os
 import pickle
 import subprocess
@@ -18,6 +20,7 @@ from timing import Timing, race
 import graphser
 
 MB = 1e6
+PLOTTED = "Load 495 MB", "Save 495 MB", "Load 10,001 modules", "Save 10,001 modules"
 results: dict[str, dict[str, Timing]] = {}
 
 
@@ -35,6 +38,12 @@ def touched(model):
     for tensor in model.parameters():
         tensor.detach().view(-1)[::1024].sum()
     return model
+
+
+def fresh_memory():
+    """Return freed memory to the system, so that each load has to page its memory in, as a real one does."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def from_safetensors(path, backend):
@@ -78,13 +87,14 @@ def load(folder):
         "safetensors": lambda: touched(from_safetensors(plain, "pread")),
         "raw read": lambda: raw_read(plain),
     }
-    report("Load 495 MB", race(owned, 11))
+    report("Load 495 MB", race(owned, 15, fresh_memory, apart=True))
     mapped = {
         "graphser": lambda: touched(graphser.load(gser, mmap=True)),
         "torch.load": lambda: touched(torch.load(pt, weights_only=False, mmap=True)),
         "safetensors": lambda: touched(from_safetensors(plain, "mmap")),
     }
-    report("Map 495 MB", race(mapped, 11))
+    report("Map 495 MB", race(mapped, 15, apart=True))
+    report("Load 495 MB, all in one process that keeps its freed memory", race(owned, 15))
 
 
 def save(folder):
@@ -127,9 +137,9 @@ def small(folder):
     kernel = models.small()
     ours, theirs = graphser.dumps(kernel), pickle.dumps(kernel)
     dumps = {"graphser": lambda: graphser.dumps(kernel), "pickle": lambda: pickle.dumps(kernel)}
-    report("Dump a kernel", race(dumps, 501, lambda: None))
+    report("Dump a kernel", race(dumps, 1001, lambda: None))
     loads = {"graphser": lambda: graphser.loads(ours), "pickle": lambda: pickle.loads(theirs)}
-    report("Load a kernel", race(loads, 501, lambda: None))
+    report("Load a kernel", race(loads, 1001, lambda: None))
 
 
 def scaling(folder):
@@ -195,13 +205,17 @@ def main():
     print("Medians with their quartiles, and each time as a multiple of the first")
     with tempfile.TemporaryDirectory() as name:
         if {"load", "inspect", "memory"} & {*chosen}:
-            write_large(Path(name))
+            writer = multiprocessing.Process(
+                target=write_large, args=[Path(name)]
+            )  # so this heap stays fresh
+            writer.start()
+            writer.join()
         for section in chosen:
             SECTIONS[section](Path(name))
     if args.plot:
         from chart import draw
 
-        draw({title: timings for title, timings in results.items() if "graphser" in timings}, args.plot)
+        draw({title: results[title] for title in PLOTTED if title in results}, args.plot)
 
 
 if __name__ == "__main__":

@@ -86,7 +86,8 @@ def load(
 
 def loads(data: bytes, **options: Any) -> Any:
     """Rebuild what `dumps` returned. It takes the options of `load`."""
-    return load(locations.from_bytes(data), **options)
+    with collector_paused():
+        return load(locations.from_bytes(data), **options)
 
 
 def rebuild(model: Any, **options: Any) -> Any:

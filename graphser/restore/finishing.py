@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from graphser.errors import RestoreError, Unresolved
+from graphser.graph.terms import ATOMS
 from graphser.libraries.rules import Call, package_of, rules_for, version_of
 from graphser.libraries.trusted import NAMES
 from graphser.recording.members import BLANK, RECORDING
@@ -25,6 +26,8 @@ def set_properties(plan: Plan, objects: dict[str, Any]) -> None:
     known: dict[tuple[Any, ...], list[str]] = {}
     for name in plan.held:
         node, obj = plan.graph.nodes[name], objects[name]
+        if node.cls in NAMES and plan.is_unchanged(node.cls):
+            continue
         kind = type(obj), id(node.attributes), node.shadowed
         if kind not in known:
             keys = [key for key in node.attributes if key not in node.shadowed]
@@ -53,7 +56,11 @@ def apply_rules(obj: Any) -> None:
     rules = rules_for(type(obj)).on_load
     if rules and rules != rules_for(nn.Module).on_load:
         state = getattr(obj, "__dict__", {})
-        deep = [state[key] for key in state.keys() - BLANK.keys() if not is_flat(state[key])]
+        deep = [
+            state[key]
+            for key in state.keys() - BLANK.keys()
+            if type(state[key]) not in ATOMS and not is_flat(state[key])
+        ]
         if deep and name_of(type(obj)) in NAMES:
             require_modest(deep, f"the state of {type(obj).__name__}")
     for rule in rules:

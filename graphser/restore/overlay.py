@@ -32,8 +32,8 @@ def saved_state(
     else:
         state = {}
     state.update(node.attributes)
-    if not ATOMS.issuperset(map(type, node.attributes.values())):
-        for key, term in node.attributes.items():
+    for key, term in node.attributes.items():
+        if type(term) not in ATOMS:
             try:
                 state[key] = decode(term)
             except Unresolved as error:

@@ -89,9 +89,8 @@ def parse(text: bytes, label: str) -> Header:
                 "It was written by a newer release: upgrade graphser."
             )
         header = Header(fields["graph"], *_blocks(entries), fields["checksums"])
-        if type(header.checksums) is not bytes or len(header.checksums) != SUM * sum(
-            map(chunk_count, header.blocks)
-        ):
+        chunks = sum(map(chunk_count, header.blocks))
+        if type(header.checksums) is not bytes or len(header.checksums) != SUM * chunks:
             raise ValueError("the checksums do not fit the tensors")
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise damaged(label, f"its header is malformed ({error})") from error

@@ -46,7 +46,7 @@ def _store_at(graph: Graph, path: str, durable: bool) -> None:
     folder = os.path.dirname(os.path.realpath(path))
     if not os.path.isdir(folder):
         raise SaveError(f"Cannot write {path!r}: the folder {folder!r} does not exist. Create it first.")
-    with replacing(path, durable=durable) as file:
+    with replacing(path, durable=durable, at_least=sum(block.nbytes for block in graph.blocks)) as file:
         writer.write(graph, file, rewritable=True)
 
 

@@ -1,6 +1,7 @@
 """Checks that the parts of an unpacked graph fit together, so that later steps can rely on them."""
 
 import gc
+import itertools
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -30,8 +31,10 @@ def validate_fields(fields: dict[str, Any], size: int) -> None:
     level: list[Any] = [fields]
     for _ in range(limits.MAX_INLINE + _FRAMING):
         items = gc.get_referents(*level)  # all that these containers hold, at the speed of C
-        require(_TERMS.issuperset(map(type, items)), "it holds something that is not a stored value")
-        level = [item for item in items if type(item) in _CONTAINERS]
+        kinds = list(map(type, items))
+        require(_TERMS.issuperset(kinds), "it holds something that is not a stored value")
+        if not (level := list(itertools.compress(items, map(_CONTAINERS.__contains__, kinds)))):
+            break
     require(not level, f"it nests containers in place more than {limits.MAX_INLINE} deep")
     require(len(fields["nodes"]) <= limits.MAX_NODES, f"it has more than {limits.MAX_NODES:,} nodes")
     members = [len(form[2]) + len(form[3]) for form in fields["forms"]]
@@ -48,7 +51,7 @@ def validate_form(form: tuple[Any, ...]) -> None:
     require(type(kwargs) is dict and type(attributes) is dict, "a node's arguments are not a map")
     keys = [*attributes, *parameters, *buffers, *children, *skipped, *shadowed]
     require(_all(str, [*keys, *kwargs, *(deleted or ())]), "a member's name is not text")
-    require(not any(map(is_dunder, keys)), "it sets a dunder attribute")
+    require("__" not in " ".join(keys) or not any(map(is_dunder, keys)), "it sets a dunder attribute")
     require(_TABLES.isdisjoint(attributes), "an attribute takes the place of a node's members")
 
 

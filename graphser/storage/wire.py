@@ -1,5 +1,6 @@
 """A graph's structure as msgpack. docs/file-format.md specifies it."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from itertools import islice
@@ -122,10 +123,7 @@ def _unpack(data: bytes, blocks: list[Block], source: Source) -> Graph:
     seen: dict[int, dict[bytes, Any]] = {code: {} for code in _UNPACKERS}
 
     def reference(code: int, payload: bytes) -> Any:
-        known = seen[code]
-        term = known.get(payload)
-        if term is None:
-            term = known[payload] = _UNPACKERS[code](payload)
+        term = seen[code][payload] = _reference(code, payload)
         return term
 
     fields = msgpack.unpackb(
@@ -171,6 +169,11 @@ _UNPACKERS: dict[int, Callable[[bytes], Any]] = {
     _LIST: lambda data: _LIST_MARK,
     _ORDERED: lambda data: _ORDERED_MARK,
 }
+
+
+@functools.lru_cache(maxsize=1024)  # references are immutable, and small files share most of theirs
+def _reference(code: int, payload: bytes) -> Any:
+    return _UNPACKERS[code](payload)
 
 
 def _unmarked(array: tuple[Any, ...]) -> Any:

@@ -16,6 +16,7 @@ from graphser.values.loading import TensorStore
 from graphser.values.stack import LEVELS_PER_STACK, on_fresh_stack
 from graphser.values.unfolding import hashable
 
+_EMPTY = {"dict": dict, "list": list, "size": torch.Size}
 _DEEPEST = 4 * MAX_NESTING  # a constructor's argument may be a module that has arguments in turn
 
 
@@ -52,7 +53,12 @@ class Decoder:
         if kind is TensorRef:
             return self.tensors.get(term)
         if kind is ValueRef:
-            return self.memo[term] if term in self.memo else self.nested(self._entry, term)
+            if term in self.memo:
+                return self.memo[term]
+            entry = self.graph.values[term]
+            if len(entry) == 1 and entry[0] in _EMPTY:  # the most frequent, and nothing can go wrong
+                return self.memo.setdefault(term, _EMPTY[entry[0]]())
+            return self.nested(self._entry, term)
         if kind is NodePointer:
             return self.node(term.target_id)
         if kind is Name:

@@ -39,7 +39,8 @@ def _encode_table(encoder: Encoder, table: Table) -> Entry:
 @decodes("hooks")
 def decode_hooks(decoder: Decoder, numbers: tuple[int, ...], *hooks: Term) -> Table:
     table = decoder.remember(OrderedDict())
-    table.update(zip([fresh_id(decoder, number) for number in numbers], decoder.each(hooks), strict=True))
+    for number, hook in zip(numbers, hooks, strict=True):
+        table[fresh_id(decoder, number)] = decoder.decode(hook)
     return table
 
 

@@ -22,7 +22,7 @@ from graphser.graph.blocks import (
     Target,
 )
 from graphser.values import geometry
-from graphser.values.memory import TORCH_DTYPES, as_bits, dtype_named, prefer_huge_pages, window
+from graphser.values.memory import TORCH_DTYPES, as_bits, dtype_named, window_to_fill
 from graphser.values.placement import CPU, Placement
 
 StandIn = Callable[[tuple[int, ...], torch.dtype], Tensor]
@@ -60,8 +60,7 @@ class TensorStore:
                 continue
             base = bases[index]
             if home is None:
-                prefer_huge_pages(base.data_ptr(), nbytes)
-                targets[index] = window(base.data_ptr(), nbytes)
+                targets[index] = window_to_fill(base.data_ptr(), nbytes)
             elif not base.is_meta:
                 targets[index] = functools.partial(_convert_into, base.view(-1), stored)
         self.graph.source.read(targets)

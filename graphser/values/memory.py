@@ -84,11 +84,12 @@ def _copied(tensor: Tensor) -> bytes:
     return ctypes.string_at(copy.data_ptr(), copy.nbytes)
 
 
-def prefer_huge_pages(address: int, nbytes: int) -> None:
+def window_to_fill(address: int, nbytes: int) -> memoryview:
     """Filling fresh memory is mostly page faults, and a huge page takes one in place of 512."""
     if nbytes >= _HUGE_PAGE and sys.platform == "linux":
         start = address - address % mmap.PAGESIZE
         _madvise()(start, address + nbytes - start, mmap.MADV_HUGEPAGE)
+    return window(address, nbytes)
 
 
 @functools.cache

@@ -29,14 +29,20 @@ def require_modest(value: Any, use: str) -> None:
 def is_flat(value: Any) -> bool:
     """Tell at a glance that a value needs no check."""
     if type(value) is dict:
-        return ATOMS.issuperset(map(type, value)) and all(isinstance(v, nn.Module) for v in value.values())
+        return not value or (
+            ATOMS.issuperset(map(type, value)) and all(isinstance(v, nn.Module) for v in value.values())
+        )
     return type(value) in ATOMS or type(value) in (torch.Size, types.FunctionType, types.BuiltinFunctionType)
 
 
 def hashable(keys: list[Any]) -> list[Any]:
     """Return the keys of a dict or the members of a set, checked."""
     for key in keys:
-        if isinstance(key, tuple | frozenset) and not ATOMS.issuperset(map(type, key)):
+        if (
+            type(key) is not str
+            and isinstance(key, tuple | frozenset)
+            and not ATOMS.issuperset(map(type, key))
+        ):
             _require(key, "a key", lambda value: value if isinstance(value, tuple | frozenset) else ())
     return keys
 
