@@ -9,6 +9,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import models
@@ -71,6 +72,13 @@ def synced(path):
         os.fsync(file.fileno())
 
 
+def clean_slate(path):
+    """No rival pays for deleting or flushing the file of the one before."""
+    path.unlink(missing_ok=True)
+    os.sync()
+    gc.collect()
+
+
 def write_large(folder):
     model = models.large()
     graphser.save(model, folder / "large.gser")
@@ -101,23 +109,19 @@ def save(folder):
     model, path = models.large(), folder / "target"
     arrays = [p.detach().numpy() for p in model.parameters()]
 
-    def clean_slate():
-        path.unlink(missing_ok=True)
-        os.sync()
-
     unsynced = {
         "graphser": lambda: graphser.save(model, path, durable=False),
         "torch.save": lambda: torch.save(model, path),
         "safetensors": lambda: safetensors.torch.save_file(model.state_dict(), path),
         "raw write": lambda: raw_write(arrays, path),
     }
-    report("Save 495 MB", race(unsynced, 11, clean_slate))
+    report("Save 495 MB", race(unsynced, 11, partial(clean_slate, path)))
     durable = {
         "graphser": lambda: graphser.save(model, path),
         "torch.save": lambda: (torch.save(model, path), synced(path)),
         "raw write": lambda: (raw_write(arrays, path), synced(path)),
     }
-    report("Save 495 MB and flush to disk", race(durable, 5, clean_slate))
+    report("Save 495 MB and flush to disk", race(durable, 5, partial(clean_slate, path)))
 
 
 def wide(folder):
@@ -143,28 +147,24 @@ def small(folder):
 
 
 def scaling(folder):
+    """A raw write and read of the same bytes shows how the machine itself scales."""
     sizes = {
-        "bytes": [torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(n))) for n in (6, 60)],
-        "nodes": [models.wide(500), models.wide(5000)],
+        "bytes": [torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(n))) for n in (3, 30)],
+        "nodes": [models.wide(250), models.wide(2500)],
     }
-    paths = {"once": folder / "once", "ten times": folder / "tenfold"}
-
-    def clean_slate():
-        for path in paths.values():
-            path.unlink(missing_ok=True)
-        gc.collect()
-
     for what, pair in sizes.items():
-        jobs = list(zip(paths, paths.values(), pair))
-        saves = {
-            name: lambda m=model, p=path: graphser.save(m, p, durable=False) for name, path, model in jobs
-        }
-        report(f"Save ten times the {what}", race(saves, 7, clean_slate))
-        for work in saves.values():
-            work()
-        report(
-            f"Load ten times the {what}", race({n: lambda p=p: graphser.load(p) for n, p in paths.items()}, 7)
-        )
+        saves, loads = {}, {}
+        for name, model in zip(("once", "ten times"), pair):
+            path = folder / name
+            graphser.save(model, path, durable=False)
+            saves[name] = partial(graphser.save, model, folder / "target", durable=False)
+            loads[name] = partial(graphser.load, path)
+            if what == "bytes":
+                arrays = [p.detach().numpy() for p in model.parameters()]
+                saves[f"{name}, raw write"] = partial(raw_write, arrays, folder / "target")
+                loads[f"{name}, raw read"] = partial(raw_read, path)
+        report(f"Save ten times the {what}", race(saves, 9, partial(clean_slate, folder / "target")))
+        report(f"Load ten times the {what}", race(loads, 9, fresh_memory))
 
 
 def python(*args):

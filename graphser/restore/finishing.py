@@ -20,6 +20,8 @@ from graphser.values.decoder import Decoder
 from graphser.values.names import name_of
 from graphser.values.unfolding import is_flat, require_modest, require_stored
 
+_OF_EVERY_MODULE = rules_for(nn.Module).on_load
+
 
 def set_properties(plan: Plan, objects: dict[str, Any]) -> None:
     """Pass a saved attribute through the property or slot that its class now has for it."""
@@ -54,7 +56,7 @@ def _set_property(name: str, obj: Any, key: str, value: Any) -> None:
 def apply_rules(obj: Any) -> None:
     """Run the `on_load` rules. Those beyond what every module has go through attributes."""
     rules = rules_for(type(obj)).on_load
-    if rules and rules != rules_for(nn.Module).on_load:
+    if rules and rules != _OF_EVERY_MODULE:
         state = getattr(obj, "__dict__", {})
         deep = [
             state[key]

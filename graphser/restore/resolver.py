@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import sys
 import types
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -135,6 +136,8 @@ class Resolver:
             given = self.trust.objects.get(".".join([name.module, *parts[:count]]))
             if given is not None and (count == len(parts) or isinstance(given, type)):
                 return walk(given, parts[count:])
+        if parts and (found := walk(sys.modules.get(name.module), parts)) is not MISSING:
+            return found
         try:
             return walk(importlib.import_module(name.module), parts)
         except Exception as error:

@@ -87,6 +87,8 @@ class FileSource(Source):
                 yield buffer
 
     def read(self, targets: Mapping[int, Target]) -> None:
+        if not targets:
+            return
         runs = list(self._runs(sorted(targets, key=self.offsets.__getitem__)))
         total = sum(self.blocks[index].nbytes for index in targets)
         with self.opener() as file, progress("Loading", total) as advance:

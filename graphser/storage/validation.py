@@ -122,4 +122,4 @@ def _well_formed(view: View) -> bool:
 
 
 def _all(kind: type, values: Iterable[Any]) -> bool:
-    return set(map(type, values)) <= {kind}
+    return {kind}.issuperset(map(type, values))
