@@ -112,6 +112,7 @@ def test_errors_surface(tmp_path, caplog):
     with pytest.raises(graphser.SaveError, match="lock"):
         graphser.save_async(model, path)
     graphser.save_async(model, path, skip="lock").result(PATIENCE)
+    del model.lock
     assert_same(graphser.load(path), model)
 
 
