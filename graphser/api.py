@@ -1,22 +1,26 @@
 """Saving and loading. docs/restore-options.md explains the options."""
 
 import contextlib
-import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from graphser.collector import collector_paused
+from graphser._core import (
+    Location,
+    collector_paused,
+    graph_from_bytes,
+    graph_to_bytes,
+    open_graph,
+    store_graph,
+    wait_for_saves,
+)
 from graphser.errors import SaveError
 from graphser.graph import Graph
 from graphser.graph.metadata import plain_metadata
-from graphser.storage import locations, turns, writer
-from graphser.storage.locations import Location
+from graphser.options import Patterns
 
 if TYPE_CHECKING:
     import torch
-
-Patterns = str | Iterable[str]
 
 
 def save(
@@ -36,18 +40,16 @@ def save(
     unless `durable` is false. `skip` names attributes to leave out. Raises `SaveError`, and writes
     nothing, if something cannot be stored exactly.
     """
-    turns.wait_for(target)
+    wait_for_saves(target)
     with collector_paused():
         graph = _graph(obj, metadata, skip)
-        locations.store(graph, target, durable=durable, storage_options=storage_options)
+        store_graph(graph, target, durable=durable, storage_options=storage_options)
 
 
 def dumps(obj: Any, *, metadata: Mapping[Any, Any] | None = None, skip: Patterns = ()) -> bytes:
     """Return the bytes that `save` would write."""
-    file = io.BytesIO()
     with collector_paused():
-        writer.write(_graph(obj, metadata, skip), file, rewritable=True)
-    return file.getvalue()
+        return graph_to_bytes(_graph(obj, metadata, skip))
 
 
 def load(
@@ -74,20 +76,19 @@ def load(
     Classes and functions from outside torch and GPyTorch must be named in `trust`. Tensors arrive on
     the CPU unless `device` says otherwise.
     """
-    from graphser.restore import Resolver, restore
-    from graphser.transforms.options import Changes, transform
-    from graphser.values.placement import placement
+    from graphser._changes import Changes, transform
+    from graphser._core import Resolver, placement, restore_graph
 
     names, where = Resolver(trust, rename), placement(device, dtype, mmap)
     with collector_paused(), _opened(source, storage_options) as graph:
-        restored = restore(graph, names, where, only, override)
+        restored = restore_graph(graph, names, where, only, override)
     return transform(*restored, Changes(freeze, unlock, batchnorm, dense, example_inputs))
 
 
 def loads(data: bytes, **options: Any) -> Any:
     """Rebuild what `dumps` returned. It takes the options of `load`."""
     with collector_paused():
-        return load(locations.from_bytes(data), **options)
+        return load(graph_from_bytes(data), **options)
 
 
 def rebuild(model: Any, **options: Any) -> Any:
@@ -97,7 +98,7 @@ def rebuild(model: Any, **options: Any) -> Any:
 
     No file is involved, so nothing needs trust.
     """
-    from graphser.capture import Walker
+    from graphser._core import Walker
 
     walker = Walker(live=True)
     graph = walker.walk(model)
@@ -118,14 +119,14 @@ def inspect(source: Location | Graph, *, storage_options: dict[str, Any] | None 
 def _opened(
     source: Location | Graph, options: dict[str, Any] | None
 ) -> contextlib.AbstractContextManager[Graph]:
-    return contextlib.nullcontext(source) if isinstance(source, Graph) else locations.opened(source, options)
+    return contextlib.nullcontext(source) if isinstance(source, Graph) else open_graph(source, options)
 
 
 def _graph(obj: Any, metadata: Mapping[Any, Any] | None, skip: Patterns) -> Graph:
     if not isinstance(obj, Graph):
-        from graphser.capture import capture
+        from graphser._core import capture_graph
 
-        return capture(obj, metadata=metadata, skip=skip)
+        return capture_graph(obj, metadata=metadata, skip=skip)
     if skip:
         raise SaveError("skip= applies to a live model, not to a Graph. Load the graph first.")
     return obj if metadata is None else replace(obj, metadata=plain_metadata(metadata))

@@ -14,10 +14,8 @@ from typing import Any
 import numpy as np
 
 from graphser import api
-from graphser.collector import collector_paused
+from graphser._core import Location, collector_paused, is_url, save_in_order, store_graph
 from graphser.graph import CHUNK, Graph, Source
-from graphser.storage import locations, remote, turns
-from graphser.storage.locations import Location
 
 # Touching fresh memory can take longer than the copy, so that of the last large snapshot is used again.
 _spare: collections.deque[mmap.mmap] = collections.deque(maxlen=1)
@@ -45,12 +43,12 @@ def save_async(
     with collector_paused():
         graph = api._graph(obj, metadata, skip)
         snapshots = [replace(graph, source=_Snapshot(graph))]
-    if isinstance(target, str | os.PathLike) and not remote.is_url(target):
+    if isinstance(target, str | os.PathLike) and not is_url(target):
         target = os.path.join(os.getcwd(), os.path.expanduser(target))
     options = dict(storage_options or {})
     # The snapshot is handed over, so that its memory is free when the Future is done.
-    return turns.in_turn(
-        target, lambda: locations.store(snapshots.pop(), target, durable=durable, storage_options=options)
+    return save_in_order(
+        target, lambda: store_graph(snapshots.pop(), target, durable=durable, storage_options=options)
     )
 
 

@@ -8,8 +8,8 @@ import torch
 from torch.optim import Optimizer
 
 from graphser.errors import GraphserError
-from graphser.libraries.rules import on_load, on_save
 from graphser.libraries.torch import optim
+from graphser.rules import on_load, on_save
 
 Settings = Mapping[str, Any] | Callable[[str], Mapping[str, Any] | None]
 Named = list[tuple[str, torch.Tensor]]

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-from graphser.terminal import printable
+from graphser._terminal import printable
 
 
 class GraphserError(Exception):

@@ -10,13 +10,21 @@ from typing import Any
 from torch import Tensor
 
 from graphser import api
+from graphser._core import (
+    ReplacingWalker,
+    Walker,
+    is_url,
+    local_path,
+    open_graph,
+    remove_url,
+    save_in_order,
+    wait_for_saves,
+    without_credentials,
+)
 from graphser.background import save_async
-from graphser.capture import Walker
-from graphser.capture.replacing import ReplacingWalker
 from graphser.errors import GraphserError, SaveError
 from graphser.graph import Graph
 from graphser.graph.parts import entries
-from graphser.storage import locations, remote, turns
 
 __all__ = ["GraphserCheckpoints"]
 
@@ -87,8 +95,8 @@ class _Files:
             self._of_parent.save_checkpoint(checkpoint, path)
             self._of_parent.teardown()
             return
-        local = remote.local_path(path)
-        if not remote.is_url(local):
+        local = local_path(path)
+        if not is_url(local):
             Path(local).expanduser().parent.mkdir(parents=True, exist_ok=True)
         saved = self._with_model(checkpoint) if "pytorch-lightning_version" in checkpoint else checkpoint
         options = storage_options or self._callback._storage_options
@@ -101,31 +109,31 @@ class _Files:
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> Any:
         """The model is left in the file. What the running one is made of needs no trust."""
-        turns.wait_for(path)
+        wait_for_saves(path)
         trust = [*self._callback._trust, *Walker(lenient=True).walk(self._module).untrusted]
-        with locations.opened(path, self._callback._storage_options) as graph:
+        with open_graph(path, self._callback._storage_options) as graph:
             keys = list(entries(graph))
             only = [key for key in keys if key != _MODEL] if "pytorch-lightning_version" in keys else None
             if only is None and os.path.basename(path) != _HANDOVER:
                 raise GraphserError(
-                    f"{remote.without_credentials(str(path))!r} is a graphser file, but not a Lightning "
+                    f"{without_credentials(str(path))!r} is a graphser file, but not a Lightning "
                     "checkpoint. Load it with graphser.load, and pass the model to the Trainer."
                 )
             return api.load(graph, only=only, trust=trust)
 
     def remove_checkpoint(self, path: Any) -> None:
-        path, successors = remote.local_path(os.fspath(path)), list(self._pending)
+        path, successors = local_path(os.fspath(path)), list(self._pending)
 
         def remove() -> None:
             if any(future.exception() for future in successors):  # then this is still the last whole one
                 return
-            if remote.is_url(path):
-                remote.remove(path, self._callback._storage_options)
+            if is_url(path):
+                remove_url(path, self._callback._storage_options)
             else:
                 Path(path).expanduser().unlink(missing_ok=True)
 
         if successors:
-            self._pending.append(turns.in_turn(path, remove))
+            self._pending.append(save_in_order(path, remove))
         else:
             remove()
 

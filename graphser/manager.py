@@ -10,17 +10,14 @@ from typing import Any, Self
 from torch import nn
 
 from graphser import api
-from graphser.capture import Walker
-from graphser.capture.nodes import recorded_call
+from graphser._core import Walker, graph_from_bytes, recorded_call, set_call, watching
 from graphser.errors import GraphserError, suggest
 from graphser.graph import Graph, NodeDescriptor, NodePointer
 from graphser.graph.graph import pointees
 from graphser.graph.parts import entries
-from graphser.libraries.rules import Call, rules_for
 from graphser.network.split import Split
 from graphser.network.steps import unused_name
-from graphser.recording.watching import set_call, watching
-from graphser.storage.locations import from_bytes
+from graphser.rules import Call, rules_for
 
 
 class GraphManager:
@@ -122,7 +119,7 @@ class GraphManager:
 
     def serialise(self) -> Graph:
         """Return the graph, with a copy of the present values."""
-        return from_bytes(api.dumps(self._walked(self._root(), to_store=True)[1]))
+        return graph_from_bytes(api.dumps(self._walked(self._root(), to_store=True)[1]))
 
     def restore(self, graph: Graph, **options: Any) -> Any:
         """Replace all nodes by those of a graph, and return its root. It takes the options of `load`."""

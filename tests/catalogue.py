@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from graphser.recording.members import RECORDING, TABLES
+from graphser._core.state import RECORDING, TABLES
 
 
 def data(*shape, seed=1):

@@ -11,8 +11,8 @@ import msgpack
 import torch
 
 import graphser
+from graphser._core.storage import header
 from graphser.graph import Name, NodeDescriptor, NodePointer, TensorRef, TensorSpec, ValueRef, View
-from graphser.storage import header
 
 
 def named(thing):

@@ -22,7 +22,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import graphser
-from graphser.commands.inspect import show
+from graphser.cli.commands.inspect import show
 
 
 def _models():

@@ -18,10 +18,10 @@ from torch import nn
 
 import graphser
 from graphser import cli
-from graphser.commands.inspect import show
+from graphser._core.trust import table as trusted
+from graphser.cli.commands.inspect import show
 from graphser.graph import NodePointer, ParamPointer, TensorRef, ValueRef
 from graphser.graph.blocks import META, PARAMETER, PINNED, STAND_IN
-from graphser.libraries import trusted
 
 BILLION, VAST = 10**9, 10**10
 BYTES, OBJECTS, UNFOLDS = "allocates far more", "far more objects", "unfolds to"
@@ -313,7 +313,7 @@ def deep_msgpack_is_refused_everywhere():
 
 @works
 def odd_state_for_every_plain_class_of_the_default_table():
-    imported = [name.rpartition(".") for name in sorted(trusted.NAMES)]
+    imported = [name.rpartition(".") for name in sorted(trusted.TRUSTED_NAMES)]
     found = [(f"{module}:{key}", getattr(sys.modules.get(module), key, None)) for module, _, key in imported]
     names = [
         name

@@ -10,7 +10,7 @@ from helpers import assert_same, python
 from torch import nn
 
 import graphser
-from graphser.storage import writer
+from graphser._core.storage import writer
 
 PATIENCE = 120
 
@@ -120,7 +120,7 @@ def test_the_interpreter_waits_at_exit(tmp_path):
     graphser.save([torch.ones(5_000_000)], tmp_path / "source.gser")
     code = """if True:
         import atexit, time, graphser
-        from graphser.storage import writer
+        from graphser._core.storage import writer
         write = writer.write
         writer.write = lambda *args, **options: time.sleep(0.3) or write(*args, **options)
         graph = graphser.inspect("source.gser")

@@ -14,8 +14,8 @@ from torch import nn
 
 import graphser
 from graphser import FormatError, cli
+from graphser._core.storage import header
 from graphser.graph import CHUNK
-from graphser.storage import header
 
 MODEL = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))
 DATA = graphser.dumps(MODEL, metadata={"epoch": 3})

@@ -7,8 +7,8 @@ import zoo
 from torch import nn
 
 import graphser
+from graphser._changes import Changes, transform
 from graphser.cli import main
-from graphser.transforms.options import Changes, transform
 
 
 def settled(model, x):

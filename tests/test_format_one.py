@@ -9,7 +9,7 @@ from format_one import FOLDER, ramp
 from helpers import assert_same_tensor
 
 import graphser
-from graphser.values.codecs import DECODERS
+from graphser._core.values.codecs import DECODERS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse", "ignore:The file was saved with")
 

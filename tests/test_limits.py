@@ -15,10 +15,10 @@ from torch import nn
 
 import graphser
 from graphser import FormatError, SaveError
+from graphser._core.reconcile.budget import Budget, OverBudget
+from graphser._core.reconcile.sandbox import Sandbox
+from graphser._core.storage import header
 from graphser.graph import limits
-from graphser.restore.budget import Budget, OverBudget
-from graphser.restore.sandbox import Sandbox
-from graphser.storage import header
 
 
 @pytest.fixture(scope="module")

@@ -181,7 +181,7 @@ def test_a_gp_classifies_through_its_likelihood():
 
 def test_progress_is_reported(monkeypatch, capsys):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
-    monkeypatch.setattr("graphser.terminal._PATIENCE", -1)
+    monkeypatch.setattr("graphser._terminal._PATIENCE", -1)
     monkeypatch.setenv("TERM", "xterm")
     graphser.predict(zoo.mlp(), X, batch_size=2)
     assert "Predicting" in capsys.readouterr().err

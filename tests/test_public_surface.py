@@ -8,7 +8,7 @@ import pkgutil
 from pathlib import Path
 
 import graphser
-from graphser import commands
+from graphser.cli import commands
 
 # Of these classes, only what is listed is public.
 DATA = {
@@ -60,7 +60,7 @@ def surface():
     subparsers = parser.add_subparsers()
     for found in pkgutil.iter_modules(commands.__path__):
         if not found.name.startswith("_"):
-            importlib.import_module(f"graphser.commands.{found.name}").add_parser(subparsers)
+            importlib.import_module(f"graphser.cli.commands.{found.name}").add_parser(subparsers)
     yield from flags("$ graphser", parser)
 
 

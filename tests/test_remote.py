@@ -17,7 +17,7 @@ from torch import nn
 
 import graphser
 from graphser import cli
-from graphser.storage import remote, writer
+from graphser._core.storage import remote, writer
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -13,7 +13,7 @@ from helpers import assert_same, run_code
 from torch import nn
 
 import graphser
-from graphser.storage import atomic, writer
+from graphser._core.storage import atomic, writer
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork, modes and links")
 
@@ -88,7 +88,7 @@ def test_the_file_is_flushed_before_the_rename_and_the_folder_after(target, monk
 # These copy graphs from file to file, which needs no torch, so that forks are quick and safe.
 PROCESSES = """
     import os, resource, signal, sys, graphser
-    from graphser.storage import atomic, writer
+    from graphser._core.storage import atomic, writer
     target, *sources = sys.argv[1:]
     graphs = [graphser.inspect(source) for source in sources]
 

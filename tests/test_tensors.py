@@ -179,7 +179,7 @@ def test_many_chunks_on_the_direct_and_the_plain_path(options, tmp_path, monkeyp
     results.append(graphser.load(io.BytesIO((tmp_path / "m.gser").read_bytes()), **options))
     monkeypatch.delattr("os.preadv")
     monkeypatch.delattr("os.posix_fallocate")
-    monkeypatch.setattr("graphser.values.memory.sys.platform", "plain")
+    monkeypatch.setattr("graphser._core.tensors.memory.sys.platform", "plain")
     graphser.save(tensors, tmp_path / "m.gser", durable=False)
     results.append(graphser.load(tmp_path / "m.gser", **options))
     for loaded in results:

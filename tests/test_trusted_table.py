@@ -29,7 +29,7 @@ from packaging.version import Version
 from torch.distributions.constraints import Constraint
 from torch.optim import swa_utils
 
-from graphser.libraries import trusted
+from graphser._core.trust import table as trusted
 
 # The table was drawn up with these. An older release may lack an entry.
 REVIEWED_WITH = {"torch": "2.13", "gpytorch": "1.15", "linear_operator": "0.6", "numpy": "2.4"}
@@ -103,15 +103,15 @@ def own_names(value):
     return {f"{owner.__module__}.{getattr(value, key, '')}" for key in ("__qualname__", "__name__")}
 
 
-INNER = sorted(name for name in trusted.NAMES if "<locals>" in name)
-RESOLVED = {name: resolve(name) for name in sorted(trusted.NAMES.difference(INNER))}
+INNER = sorted(name for name in trusted.TRUSTED_NAMES if "<locals>" in name)
+RESOLVED = {name: resolve(name) for name in sorted(trusted.TRUSTED_NAMES.difference(INNER))}
 
 
 def test_each_line_is_one_name_and_comes_once():
     files = Path(trusted.__file__).parent.glob("*.txt")
     lines = [line for path in files for line in path.read_text().splitlines() if line and line[0] != "#"]
     assert all(re.fullmatch(r"\w+(\.(\w+|<locals>|<lambda>))+( call)?", line) for line in lines)
-    assert len(lines) == len(trusted.NAMES)
+    assert len(lines) == len(trusted.TRUSTED_NAMES)
 
 
 def test_each_name_exists():
@@ -132,7 +132,7 @@ def test_no_name_is_a_package_or_leads_to_something_defined_elsewhere():
 
 
 def test_only_the_reviewed_names_may_be_called():
-    assert trusted.CALLED == REVIEWED_CALLS
+    assert trusted.CALLABLE_NAMES == REVIEWED_CALLS
 
 
 def test_the_lambdas_are_those_that_were_reviewed():
@@ -174,7 +174,7 @@ STAY_OUT = """
 
 @pytest.mark.parametrize("name", STAY_OUT.split())
 def test_what_must_stay_out(name):
-    assert name not in trusted.NAMES
+    assert name not in trusted.TRUSTED_NAMES
 
 
 def test_every_class_that_users_expect_is_listed():
@@ -185,7 +185,7 @@ def test_every_class_that_users_expect_is_listed():
     classes -= {*bases, torch.optim.lr_scheduler._LRScheduler}
     classes |= {case.cls for case in catalogue_torch.CASES + catalogue_gpytorch.CASES}
     names = {f"{cls.__module__}.{cls.__qualname__}" for cls in classes}
-    assert {name for name in names - trusted.NAMES if ".keops." not in name} == set()
+    assert {name for name in names - trusted.TRUSTED_NAMES if ".keops." not in name} == set()
 
 
 @pytest.mark.parametrize(

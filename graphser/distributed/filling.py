@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from graphser.distributed import shards
 from graphser.distributed.holders import Holders
 from graphser.errors import RestoreError
-from graphser.libraries.rules import rules_for
+from graphser.rules import rules_for
 
 
 class Filling:

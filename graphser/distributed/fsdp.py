@@ -9,8 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from graphser._core import dtype_name, dtype_named
 from graphser.errors import RestoreError
-from graphser.values.memory import dtype_name, dtype_named
 
 Unit = dict[str, Any]  # one call of fully_shard
 

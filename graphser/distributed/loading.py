@@ -12,14 +12,12 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 from graphser import api
+from graphser._changes import Changes, transform
+from graphser._core import Resolver, Restored, local_path, open_graph, placement, restore_graph
 from graphser.distributed import fsdp, shards
 from graphser.distributed.filling import Filling
 from graphser.distributed.ranks import Ranks
 from graphser.errors import FormatError, RestoreError
-from graphser.restore import Resolver, Restored, restore
-from graphser.storage import locations, remote
-from graphser.transforms.options import Changes, transform
-from graphser.values.placement import placement
 
 
 def load(
@@ -38,7 +36,7 @@ def load(
     """
     if not (shard is None or shard is False or callable(shard)):
         raise RestoreError(f"shard takes a function that shards the model, or False, not {shard!r}.")
-    ranks, source = Ranks(RestoreError, alone=shard is False), remote.local_path(source)
+    ranks, source = Ranks(RestoreError, alone=shard is False), local_path(source)
     if shard and not ranks.grouped:
         raise RestoreError("shard= needs a process group. Call torch.distributed.init_process_group first.")
     if not (isinstance(source, str | os.PathLike) and os.path.isdir(os.path.expanduser(source))):
@@ -85,13 +83,13 @@ def _restore(checkpoint: Path, chosen: Any, ranks: Ranks) -> tuple[Restored, dic
             "Give the folder that graphser.distributed.save wrote."
         )
     names, where = Resolver(chosen.trust, chosen.rename), placement(chosen.device, chosen.dtype, False)
-    with locations.opened(checkpoint / shards.GRAPH) as graph:
+    with open_graph(checkpoint / shards.GRAPH) as graph:
         manifest = graph.metadata.get(shards.MANIFEST)
         if not (isinstance(manifest, dict) and manifest.keys() >= {"folder", "checksums", "dims", "units"}):
             raise FormatError(
                 f"{str(checkpoint / shards.GRAPH)!r} lists no shards. Load it with graphser.load."
             )
-        restored = restore(graph, names, where, chosen.only, chosen.override)
+        restored = restore_graph(graph, names, where, chosen.only, chosen.override)
     return restored, manifest, shards.verified(checkpoint, manifest["folder"], manifest["checksums"], ranks)
 
 

@@ -14,15 +14,12 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate
 
 from graphser import api
-from graphser.capture import Walker
-from graphser.capture.problems import dotted
-from graphser.capture.replacing import ReplacingWalker
+from graphser._core import ReplacingWalker, Walker, dotted, is_url, local_path
 from graphser.distributed import fsdp, shards
 from graphser.distributed.holders import Holders
 from graphser.distributed.ranks import Ranks
 from graphser.errors import SaveError
 from graphser.graph import Graph
-from graphser.storage import remote
 
 
 def save(
@@ -63,8 +60,8 @@ def save(
 
 
 def _checkpoint(target: Any) -> Path:
-    target = remote.local_path(target)
-    if remote.is_url(target) or not isinstance(target, str | os.PathLike):
+    target = local_path(target)
+    if is_url(target) or not isinstance(target, str | os.PathLike):
         raise SaveError(
             "A sharded model is saved to a folder that all ranks share, not to a URL or a stream."
         )

@@ -17,11 +17,10 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from xxhash import xxh3_64
 
+from graphser._core import damaged, sync_folder
 from graphser.distributed.ranks import Ranks
 from graphser.errors import FormatError, GraphserError, SaveError
 from graphser.graph import CHUNK
-from graphser.storage.atomic import sync_folder
-from graphser.storage.header import damaged
 
 GRAPH = "graph.gser"
 MANIFEST = "graphser.distributed"  # a key in that file's metadata

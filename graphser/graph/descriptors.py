@@ -1,12 +1,19 @@
 """What is stored for one node."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from graphser.graph.terms import Name, Term
 
 Origin = Literal["recorded", "inferred", "assembled"]
 ORIGINS: tuple[Origin, ...] = ("recorded", "inferred", "assembled")
+
+
+class Fingerprint(NamedTuple):
+    """The code that constructed a class's instances, in enough detail to tell that it has changed."""
+
+    digest: str
+    assigned: tuple[str, ...]  # the names that it may set on an instance
 
 
 @dataclass(slots=True)
@@ -34,6 +41,8 @@ class NodeDescriptor:
     shadowed: tuple[str, ...] = field(default=(), repr=False)
     # False for a module that was only an argument of some constructor, such as a template layer.
     held: bool = field(default=True, repr=False)
+    # The defaults that applied to a recorded call. A load may do without any, so `terms` leaves them out.
+    defaults: dict[str, Term] = field(default_factory=dict, repr=False)
 
     def terms(self) -> Term:
         """Return everything that this node refers to, as one term."""

@@ -1,12 +1,13 @@
 """The graph of one saved object."""
 
+import abc
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphser.graph import blocks
 from graphser.graph.blocks import Block, Source, TensorSpec
-from graphser.graph.descriptors import NodeDescriptor
+from graphser.graph.descriptors import Fingerprint, NodeDescriptor
 from graphser.graph.terms import Name, NodePointer, ParamPointer, TensorRef, Term, ValueRef, references
 
 if TYPE_CHECKING:
@@ -19,6 +20,16 @@ class TensorInfo(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     requires_grad: bool
+
+
+class Backend(abc.ABC):
+    """Answers the two questions about a graph that take more than its data."""
+
+    @abc.abstractmethod
+    def untrusted(self, graph: "Graph") -> list[str]: ...
+
+    @abc.abstractmethod
+    def param_values(self, graph: "Graph") -> Mapping[str, dict[str, Any]]: ...
 
 
 @dataclass(repr=False, eq=False)
@@ -41,7 +52,9 @@ class Graph:
     pools: list[tuple[int, ...]]  # blocks that lay in one storage, and come back in one
     names: set[Name]
     versions: dict[str, str]
+    fingerprints: dict[str, Fingerprint]  # by dotted name, for the classes outside the default table
     source: Source
+    backend: Backend
     live: Mapping[Name, Any] = field(default_factory=dict)  # in `rebuild`: what each name stands for
 
     def __repr__(self) -> str:
@@ -50,15 +63,11 @@ class Graph:
     @property
     def untrusted(self) -> list[str]:
         """The names that `load` must be told to trust."""
-        from graphser.libraries.trusted import untrusted
-
-        return untrusted(self.names, called_names(self, range(len(self.values))))
+        return self.backend.untrusted(self)
 
     def param_values(self) -> Mapping[str, dict[str, Any]]:
         """Return `{node: {name: tensor}}` for parameters and buffers. A node is read when it is asked for."""
-        from graphser.values.lazy import NodeValues
-
-        return NodeValues(self)
+        return self.backend.param_values(self)
 
     def to_networkx(self) -> "networkx.DiGraph":
         """Return the nodes, with an edge from whatever is pointed to, to the node that holds it."""

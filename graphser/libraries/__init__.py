@@ -1,5 +1,4 @@
-"""What is known of other libraries.
+"""What is known of other libraries, as rules written with `graphser.rules`.
 
-The module named after a package holds its rules (see `rules`), and is imported when one of the
-package's classes is first met. `trusted` lists the names that need no `trust=`.
+The module named after a package is imported when one of that package's classes is first met.
 """

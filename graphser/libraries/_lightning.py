@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from graphser.libraries.rules import on_load, on_save, unwraps
+from graphser.rules import on_load, on_save, unwraps
 
 _OF_THE_RUN = "_trainer", "_fabric", "_device_mesh", "_current_fx_name", "_metric_attributes", "_compiler_ctx"
 _REDIRECTED = "forward", "training_step", "validation_step", "test_step", "predict_step"

@@ -10,8 +10,8 @@ from pyro.optim.adagrad_rmsprop import AdagradRMSProp
 from pyro.optim.clipped_adam import ClippedAdam
 from pyro.optim.dct_adam import DCTAdam
 
-from graphser.libraries.rules import infers, on_load, on_save, stored_as
 from graphser.libraries.torch import optim
+from graphser.rules import infers, on_load, on_save, stored_as
 
 infers(AdagradRMSProp, ClippedAdam, DCTAdam)(optim.optimizer_call)
 

@@ -5,7 +5,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from graphser.errors import Unstorable
-from graphser.libraries.rules import reduces
+from graphser.rules import reduces
 
 
 def from_json(text: str, encode_special_tokens: bool) -> Tokenizer:

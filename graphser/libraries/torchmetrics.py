@@ -4,7 +4,7 @@ from typing import Any
 
 from torchmetrics import Metric
 
-from graphser.libraries.rules import on_fill, on_save
+from graphser.rules import on_fill, on_save
 
 
 @on_save(Metric)

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from graphser.errors import GraphserError, suggest
-from graphser.libraries.rules import Call, infers
 from graphser.network import ops, running
 from graphser.network.cutting import cut_steps
 from graphser.network.scope import mirror
 from graphser.network.split import Split
 from graphser.network.steps import Step, Value, items_in, nodes_in, substitute, unused_name
+from graphser.rules import Call, infers
 
 
 class _UnlessTaken:

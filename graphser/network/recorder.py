@@ -12,9 +12,9 @@ from torch import fx, nn
 from torch.fx.proxy import TraceError
 
 from graphser.network import leaves, ops
+from graphser.network.example_runs import Snapshot
 from graphser.network.proxies import RecordEveryCall, Traced, builtins_for_proxies, tensor_method
 from graphser.network.steps import Step, Value, items_in, substitute, unused_name
-from graphser.network.trial import Snapshot
 
 _OWN_VERSIONS = {getattr: ops.get_attribute, operator.getitem: ops.get_item}
 

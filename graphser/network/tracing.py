@@ -16,11 +16,11 @@ from torch import fx, nn
 
 from graphser.errors import GraphserError
 from graphser.network import leaves, ops
+from graphser.network.example_runs import Snapshot, as_arguments, difference, tensors_in, trial
 from graphser.network.network import Network
 from graphser.network.recorder import Recorder
 from graphser.network.scope import mirror
 from graphser.network.steps import Step, items_in, nodes_in
-from graphser.network.trial import Snapshot, as_arguments, difference, tensors_in, trial
 
 _Call = Callable[[dict[str, Any]], Any]
 _patching = threading.RLock()  # Two threads that patch torch at once would restore each other's patches.

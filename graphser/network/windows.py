@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from graphser.libraries.rules import Call, infers
+from graphser.rules import Call, infers
 
 
 class DilatedAvgPool(nn.Module):

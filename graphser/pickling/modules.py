@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from graphser._core import descendants
 from graphser.errors import GraphserError
-from graphser.libraries.rules import rules_for
 from graphser.pickling.stand_ins import Substitution
-from graphser.recording.members import descendants
+from graphser.rules import rules_for
 
 M = TypeVar("M", bound=nn.Module)
 _IN_C = (

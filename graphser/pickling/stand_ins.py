@@ -10,12 +10,18 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from graphser._core import (
+    FoundCode,
+    bytecode_hash,
+    enclosing_parts,
+    find_inner_function,
+    follow_name,
+    identify_inner_function,
+    name_of,
+)
 from graphser.errors import Unresolved, Unstorable
 from graphser.graph import Name
 from graphser.graph.terms import ATOMS
-from graphser.values import inner
-from graphser.values.names import name_of, walk
-from graphser.values.source_hash import bytecode_hash
 
 Parts = tuple[Any, ...]  # what `__reduce__` returns, with lists in place of its iterators
 _LEFT_ALONE = nn.Module, np.ndarray, type, types.ModuleType, types.BuiltinFunctionType, bytes, bytearray
@@ -97,7 +103,7 @@ def _function_parts(value: types.FunctionType) -> Parts | None:
             home = vars(sys.modules["__main__"]).get(name.qualname.partition(".")[0])
             _find(name, digest, home)
         else:
-            (name, digest), home = inner.identify(value), None
+            (name, digest), home = identify_inner_function(value), None
     except (Unstorable, Unresolved):
         return None  # cloudpickle and `copy` can cope, and pickle says that it cannot
     attributes = vars(value), {key: getattr(value, key) for key in _OF_A_FUNCTION}
@@ -116,11 +122,11 @@ def _own_parts(value: Any) -> Parts:
         return ()
 
 
-def _find(name: Name, digest: str, home: Any) -> inner.Found:
-    parts = inner.enclosing_parts(name.qualname)
+def _find(name: Name, digest: str, home: Any) -> FoundCode:
+    parts = enclosing_parts(name.qualname)
     if name.module == "__main__":
-        return inner.find(walk(home, parts[1:]), name, digest, bytecode_hash)
-    return inner.find(walk(importlib.import_module(name.module), parts), name, digest)
+        return find_inner_function(follow_name(home, parts[1:]), name, digest, bytecode_hash)
+    return find_inner_function(follow_name(importlib.import_module(name.module), parts), name, digest)
 
 
 def function(module: str, qualname: str, digest: str, home: Any, closure: Any) -> types.FunctionType:

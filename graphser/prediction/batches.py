@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from graphser._terminal import progress
 from graphser.errors import GraphserError, suggest
 from graphser.prediction import classes, compiling
 from graphser.prediction.arrays import Placement, as_array, map_leaves, to_numpy, to_tensor
-from graphser.terminal import progress
 
 _OUTPUTS = ("raw", "probabilities", "labels")
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from graphser import api
+from graphser._core import replacing_file
+from graphser._terminal import printable
 from graphser.errors import GraphserError
 from graphser.graph import Graph, NodePointer, parts
 from graphser.prediction import files
 from graphser.prediction.batches import predict
 from graphser.prediction.tables import read_table
-from graphser.storage.atomic import replacing
-from graphser.terminal import printable
 
 _LABEL_KEYS = ("labels", "label_encoder", "classes", "class_names", "id2label")
 
@@ -131,5 +131,5 @@ def _write(result: Any, target: Path | None, output: str, count: int, labels: An
             sys.stdout.write(files.as_csv([list(map(printable, row)) for row in rows]))
             return
         content = files.as_csv(rows).encode()
-    with replacing(str(target), durable=True) as file:
+    with replacing_file(str(target), durable=True) as file:
         file.write(content)

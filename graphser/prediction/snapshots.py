@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphser.libraries.rules import rules_for
+from graphser.rules import rules_for
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device}
 _TABLES = {dict, OrderedDict, set}

@@ -1,4 +1,4 @@
-"""Watches constructors, so that a module can be saved with the arguments it really got."""
+"""The public home of `register`, the decorator that records a class's constructor calls."""
 
 from graphser.recording.watching import register
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import msgpack
 import xxhash
 
+from graphser._terminal import progress
 from graphser.errors import FormatError
 from graphser.graph import Block, Graph, Source
 from graphser.repository.database import Database
-from graphser.terminal import progress
 
 _INLINE = 96  # a block of up to this many bytes lies in the block list: a reference would take more
 

@@ -8,11 +8,11 @@ from typing import Any
 import msgpack
 import xxhash
 
+from graphser._core import pack_graph, unpack_graph
 from graphser.errors import GraphserError
 from graphser.graph import Graph
 from graphser.repository import chunks
 from graphser.repository.database import Database
-from graphser.storage import wire
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +36,13 @@ class MissingKey(GraphserError, KeyError):
 
 def write(database: Database, key: str, graph: Graph, tags: list[str]) -> None:
     # The metadata goes in an otherwise empty graph, so that a search reads no more than it needs.
-    bare = dataclasses.replace(graph, nodes={}, root=None, values=[], tensors=[], pools=[], versions={})
-    summary = msgpack.packb([time.time(), tags, sum(block.nbytes for block in graph.blocks), wire.pack(bare)])
-    packed = wire.pack(graph)
+    bare = dataclasses.replace(
+        graph, nodes={}, root=None, values=[], tensors=[], pools=[], versions={}, fingerprints={}
+    )
+    summary = msgpack.packb(
+        [time.time(), tags, sum(block.nbytes for block in graph.blocks), pack_graph(bare)]
+    )
+    packed = pack_graph(graph)
     labels = {("tag", tag) for tag in tags}
     labels |= {("class", str(node.cls)) for node in graph.nodes.values() if node.held}
     if "" in graph.nodes and "active_dims" in graph.nodes[""].buffers:  # as every GPyTorch kernel has
@@ -68,7 +72,7 @@ def read(database: Database, key: str, version: int | None) -> Graph:
     if _checksum(key, version, packed, blocks) != checksum:
         raise chunks.damaged(database, key, "its graph does not match its checksum")
     source = chunks.Stored(database, key, blocks)
-    return wire.unpack(packed, source.blocks, source)
+    return unpack_graph(packed, source.blocks, source)
 
 
 def listed(database: Database, condition: str = "1", *parameters: Any) -> list[Entry]:
@@ -81,7 +85,7 @@ def listed(database: Database, condition: str = "1", *parameters: Any) -> list[E
         created, tags, nbytes, bare = msgpack.unpackb(summary)
         moment = datetime.datetime.fromtimestamp(created, datetime.UTC)
         found.append(
-            Entry(key, version, moment, tuple(tags), wire.unpack(bare, [], nothing).metadata, nbytes)
+            Entry(key, version, moment, tuple(tags), unpack_graph(bare, [], nothing).metadata, nbytes)
         )
     return found
 

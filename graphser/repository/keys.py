@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from graphser.errors import GraphserError
-from graphser.libraries.rules import rules_for
 from graphser.repository.settings import plain, settings_of
+from graphser.rules import rules_for
 
 _KERNEL = "gpytorch.kernels.kernel.Kernel"
 _OPERATORS = {"gpytorch.kernels.kernel.AdditiveKernel": "+", "gpytorch.kernels.kernel.ProductKernel": "*"}

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any, Self
 
-import graphser
+from graphser import api
 from graphser.errors import GraphserError, SaveError
 from graphser.graph import Graph
 from graphser.graph.metadata import plain_metadata
@@ -57,18 +57,18 @@ class Repository(MutableMapping[str, Any]):
             graph = dataclasses.replace(model, metadata=model.metadata | plain_metadata(metadata))
             if skip:
                 raise SaveError("skip= leaves out attributes of a live model. Load the Graph first.")
-            model = graphser.load(graph, trust=self._trust) if key is None else None
+            model = api.load(graph, trust=self._trust) if key is None else None
         else:
-            from graphser.capture import capture
+            from graphser._core import capture_graph
 
-            graph = capture(model, metadata=metadata, skip=skip)
+            graph = capture_graph(model, metadata=metadata, skip=skip)
         key = self.key_for(model) if key is None else key
         entries.write(self._database, key, graph, tags)
         return key
 
     def load(self, key: str | Entry, *, version: int | None = None, trust: Any = (), **options: Any) -> Any:
         """Rebuild the newest version, or the one named. The options are those of `graphser.load`."""
-        return graphser.load(self._graph(key, version), trust=self._trust + _several(trust), **options)
+        return api.load(self._graph(key, version), trust=self._trust + _several(trust), **options)
 
     def versions(self, key: str) -> list[Entry]:
         """List the versions of a key, oldest first."""

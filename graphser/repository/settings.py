@@ -20,8 +20,8 @@ from torch import nn
 from torch.distributions import Distribution
 from torch.distributions.utils import lazy_property
 
-from graphser.libraries.rules import package_of
 from graphser.network import Network
+from graphser.rules import package_of
 
 _STOCK = ("torch", "gpytorch", "builtins")
 _NEVER = {"self", "training", "validate_args", "device", "dtype", "jitter_val"}  # libraries fill these in

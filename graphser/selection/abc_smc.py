@@ -8,6 +8,7 @@ import dataclasses
 
 import numpy as np
 
+from graphser._terminal import progress
 from graphser.selection import fitting, smc
 from graphser.selection.data import Data
 from graphser.selection.journal import Journal
@@ -16,7 +17,6 @@ from graphser.selection.result import Ranked, ranked
 from graphser.selection.starts import fit_all
 from graphser.selection.structures import Candidate
 from graphser.selection.workers import Failure, Workers
-from graphser.terminal import progress
 
 _TASK = 256  # particles sent to a worker at once
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphser._terminal import printable
 from graphser.errors import GraphserError
 from graphser.selection import gaussian
 from graphser.selection.data import Data, paired
 from graphser.selection.result import Ranked
 from graphser.selection.space import gram
 from graphser.selection.structures import prepared
-from graphser.terminal import printable
 
 _MOST_BARS = 8
 _FIT, _SEEN, _HELD_OUT = "#2a6fb0", "#333333", "#d9730d"

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from gpytorch.kernels import Kernel
 
+from graphser._terminal import printable
 from graphser.selection.data import Data
 from graphser.selection.fitting import Fit
 from graphser.selection.space import Space
 from graphser.selection.structures import Candidate, converted
 from graphser.selection.workers import Failure
-from graphser.terminal import printable
 
 
 @dataclass(frozen=True)

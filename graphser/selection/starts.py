@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 import xxhash
 
+from graphser._terminal import progress
 from graphser.selection import fitting
 from graphser.selection.data import Data
 from graphser.selection.priors import Priors
 from graphser.selection.structures import Candidate
 from graphser.selection.workers import Failure, Workers, attempt
-from graphser.terminal import progress
 
 _GROUP = 24  # starting points, of which the likeliest is climbed from
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from graphser._core import BLANK, NON_PERSISTENT, TABLES, blank_state
 from graphser.errors import RestoreError, suggest
-from graphser.recording.members import BLANK, NON_PERSISTENT, TABLES, blank_state
 from graphser.transforms.modes import mode_of, set_mode
 from graphser.transforms.patterns import Index
 

@@ -25,7 +25,7 @@ def among(tops: dict[str, Any]) -> list[Optimizer]:
     return [each for each in found if each not in optim.MANAGED]
 
 
-class Keeper:
+class OptimizerSync:
     """Notes the parameters before the transforms. After an override, `saved` has them as they were."""
 
     def __init__(

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from graphser._core import read_tensor
 from graphser.graph import Graph, ParamPointer, Term, ValueRef
 from graphser.graph.graph import tensor_info
-from graphser.values.lazy import read_tensor
 from graphser.views import summary
 from graphser.views.reading import entry
 

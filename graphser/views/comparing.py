@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphser._terminal import printable
 from graphser.errors import SaveError
 from graphser.graph import Graph, NodeDescriptor
 from graphser.graph.graph import owned
-from graphser.terminal import printable
 from graphser.views import summary
 from graphser.views.changes import ABSENT, Change, Comparison
 from graphser.views.reading import graph_of, is_stored
@@ -66,10 +66,10 @@ def _enter(table: dict[str, Change], path: str, change: Change) -> None:
 def _graph(source: Any) -> Graph:
     """A live model is described as `save` would do it if that works, so that it equals its file."""
     if not is_stored(source) and (hasattr(source, "state_dict") or isinstance(source, dict | list | tuple)):
-        from graphser.capture import capture
+        from graphser._core import capture_graph
 
         with contextlib.suppress(SaveError):
-            return capture(source)
+            return capture_graph(source)
     return graph_of(source)
 
 

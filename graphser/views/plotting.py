@@ -4,8 +4,8 @@ import io
 import os
 from typing import Any
 
+from graphser._core import replacing_file
 from graphser.errors import GraphserError
-from graphser.storage.atomic import replacing
 from graphser.views.reading import graph_of
 
 _FORMATS = "svg", "png"
@@ -47,7 +47,7 @@ def plot(model_or_file: Any, path: str | os.PathLike[str] | None = None) -> Pict
     if path is not None and kind:
         data = picture._encoded(kind)
         try:
-            with replacing(os.path.expanduser(path), durable=False) as file:
+            with replacing_file(os.path.expanduser(path), durable=False) as file:
                 file.write(data)
         except OSError as error:
             raise GraphserError(

@@ -24,7 +24,7 @@ def graph_of(source: Any, *, lenient: bool = False) -> Graph:
         return api.inspect(source)
     if not (hasattr(source, "state_dict") or isinstance(source, dict | list | tuple)):
         raise GraphserError(f"Expected a model, a Graph or a file, but got {type(source).__name__}.")
-    from graphser.capture import Walker
+    from graphser._core import Walker
 
     walker = Walker(live=True, lenient=lenient)
     graph = walker.walk(source)

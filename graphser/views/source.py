@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
+from graphser._core import NEVER, recording_paused
 from graphser.errors import GraphserError
-from graphser.recording.watching import paused
-from graphser.restore.resolver import NEVER
 from graphser.views.code.modules import Writer
 from graphser.views.reading import graph_of
 
@@ -25,7 +24,7 @@ def to_python(model_or_file: Any) -> str:
             f"The model names {', '.join(evaluators)}, which would run text as code. Remove that."
         )
     try:
-        with paused(), torch.inference_mode(False), warnings.catch_warnings():
+        with recording_paused(), torch.inference_mode(False), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # those of the constructors that are tried out
             return Writer(graph).write()
     except RecursionError as error:

@@ -8,8 +8,8 @@ from typing import Any
 from gpytorch import kernels, means
 
 from graphser.libraries.gpytorch.readers import batch_of, child, children_of, reads, size
-from graphser.libraries.rules import Call, infers
 from graphser.libraries.torch.signatures import DEFAULT, Reader, at, has, held, of, present
+from graphser.rules import Call, infers
 
 
 def _active_dims(kernel: kernels.Kernel) -> Any:

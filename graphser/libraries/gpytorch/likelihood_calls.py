@@ -9,8 +9,8 @@ from gpytorch.utils.quadrature import GaussHermiteQuadrature1D
 from torch import nn
 
 from graphser.libraries.gpytorch.readers import batch_of, child, children_of, reads, size
-from graphser.libraries.rules import Call, infers
 from graphser.libraries.torch.signatures import DEFAULT, Reader, at, has, held, of, present
+from graphser.rules import Call, infers
 
 _NOISE = {
     "noise_prior": child("noise_prior"),

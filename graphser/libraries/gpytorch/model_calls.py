@@ -12,8 +12,8 @@ from gpytorch.utils.grid import ScaleToBounds
 from torch import nn
 
 from graphser.libraries.gpytorch.readers import children_of, reads, size
-from graphser.libraries.rules import Call, infers
 from graphser.libraries.torch.signatures import at, has, held, present
+from graphser.rules import Call, infers
 
 reads(
     present(

@@ -10,8 +10,8 @@ from gpytorch.mlls.kl_gaussian_added_loss_term import KLGaussianAddedLossTerm
 from gpytorch.utils.nearest_neighbors import NNUtil
 from gpytorch.utils.quadrature import GaussHermiteQuadrature1D
 
-from graphser.libraries.rules import Call, costs, incidental, on_change, on_load, on_save
 from graphser.libraries.torch.state import require_tensor
+from graphser.rules import Call, costs, incidental, on_change, on_load, on_save
 
 _EMPTIED = "prediction_strategy", "distance_module"
 _DROPPED = (

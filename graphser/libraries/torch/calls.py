@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.modules import linear
 from torch.nn.utils import parametrizations
 
-from graphser.libraries.rules import Call, infers
 from graphser.libraries.torch.signatures import DEFAULT, Reader, at, has, held, of, present, reads
+from graphser.rules import Call, infers
 
 
 def _nn(names: str) -> list[type]:

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from graphser.libraries.rules import Call, infers, on_load, on_save
-from graphser.values.tensors import Pinned
+from graphser.rules import Call, Pinned, infers, on_load, on_save
 
 # Scalars that stay in full precision whatever the parameter's dtype: of most optimizers, NAdam and ASGD.
 _COUNTERS = {"step", "mu_product", "eta", "mu"}

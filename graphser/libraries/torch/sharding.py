@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from graphser.libraries.rules import on_save, stored_as
-from graphser.values.hooks import is_hook_table
+from graphser.rules import is_hook_table, on_save, stored_as
 
 # By name, since these packages are slow to import.
 _HOMES = "torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed._composable"

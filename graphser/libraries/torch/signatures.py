@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from graphser.libraries.rules import Call, infers
+from graphser.rules import Call, infers
 
 Reader = Callable[[Any], Any]
 

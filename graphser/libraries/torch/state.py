@@ -12,7 +12,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from graphser.errors import FormatError, Unstorable
 from graphser.graph.terms import is_dunder
-from graphser.libraries.rules import constants, incidental, on_change, on_fill, on_load, on_save, stored_as
+from graphser.rules import constants, incidental, on_change, on_fill, on_load, on_save, stored_as
 
 constants(
     constraints,

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from graphser.libraries.rules import incidental, on_fill, on_load, on_save, unwraps
+from graphser.rules import incidental, on_fill, on_load, on_save, unwraps
 
 _COMPILED_CODE = "forward", "_forward", "dynamo_ctx", "get_compiler_config", "_torchdynamo_orig_callable"
 

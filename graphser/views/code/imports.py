@@ -3,9 +3,8 @@
 import builtins
 import sys
 
+from graphser._core import MISSING, TRUSTED_NAMES, follow_name
 from graphser.graph import Name
-from graphser.libraries import trusted
-from graphser.values.names import MISSING, walk
 from graphser.views.code.script import Script, Unwritable, is_identifier
 
 # The modules that have a customary name, which no variable may take.
@@ -64,7 +63,7 @@ class Imports:
             return name.qualname
         if name.startswith(("torch._C.TensorBase.", "torch._tensor.Tensor.")):
             return f"{self.module('torch')}.Tensor.{name.rpartition('.')[2]}"
-        home = _public_home(name) if name in trusted.NAMES else name.module
+        home = _public_home(name) if name in TRUSTED_NAMES else name.module
         package, dot, rest = home.partition(".")
         if home in _CUSTOMARY:
             return f"{self.module(home)}.{name.qualname}"
@@ -85,9 +84,9 @@ class Imports:
 def _public_home(name: Name) -> str:
     """Find the shortest way to a stock object, such as torch.nn for Linear, among the loaded modules."""
     parts, steps = name.qualname.split("."), name.module.lstrip("_").split(".")
-    thing = walk(sys.modules.get(name.module), parts)
+    thing = follow_name(sys.modules.get(name.module), parts)
     homes = [".".join(steps[:count]) for count in range(1, len(steps) + 1)]
     for home in [*[home for home in homes if "._C" not in home], "torch.nn.functional"]:
-        if thing is not MISSING and walk(sys.modules.get(home), parts) is thing:
+        if thing is not MISSING and follow_name(sys.modules.get(home), parts) is thing:
             return home
     return name.module

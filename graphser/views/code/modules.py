@@ -6,18 +6,18 @@ from typing import Any
 
 from torch import nn
 
+from graphser._core import BLANK, TABLES, descendants
+from graphser._terminal import printable
 from graphser.errors import GraphserError
 from graphser.graph import Graph, Name, NodePointer, ValueRef
 from graphser.graph.graph import tensor_info, within
-from graphser.libraries.rules import rules_for, version_of
-from graphser.recording.members import BLANK, TABLES, descendants
-from graphser.terminal import printable
+from graphser.rules import rules_for, version_of
 from graphser.views import summary
 from graphser.views.code import settings, tensors, wiring
-from graphser.views.code.drafts import Drafts, is_finished_by_load
 from graphser.views.code.imports import RESERVED, Imports
 from graphser.views.code.places import Place
 from graphser.views.code.script import Code, Script, Shared, Unwritable, call
+from graphser.views.code.simulation import Simulation, is_finished_by_load
 from graphser.views.code.values import Values
 
 _POSITIVE = "gpytorch.constraints.constraints.Positive"
@@ -26,9 +26,9 @@ _POSITIVE = "gpytorch.constraints.constraints.Positive"
 class Writer:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.nodes = graph, graph.nodes
-        self.script, self.drafts = Script(RESERVED), Drafts(graph)
+        self.script, self.simulation = Script(RESERVED), Simulation(graph)
         self.imports = Imports(self.script)
-        self.values = Values(graph, self.imports, self.drafts, self.reference)
+        self.values = Values(graph, self.imports, self.simulation, self.reference)
         self.made: dict[str, Shared] = {}  # the nodes for which a call is written
         self.places: dict[str, Place] = {}  # the nodes that are in their final place
         self.blanks: set[str] = set()
@@ -45,7 +45,7 @@ class Writer:
         self.script.add(root)
         while tops := self._unfinished():
             self._complete(tops)
-        if self.drafts.used_stand_ins:
+        if self.simulation.used_stand_ins:
             self._notes["# torch.ones stands for an argument that the model no longer held.\n"] = None
         body = "".join(f"{line}\n" for line in self.script.lines())
         return "".join([*self.imports.header(), *self._notes, body]).lstrip("\n")
@@ -80,7 +80,7 @@ class Writer:
 
     def _make(self, name: str) -> None:
         node = self.nodes[name]
-        cls = self.drafts.find(node.cls)
+        cls = self.simulation.find(node.cls)
         if cls is not None and not (isinstance(cls, type) and issubclass(cls, nn.Module)):
             raise Unwritable(f"{node.cls} is not a module, so it has to stay out of what is passed")
         spelt = self.values.code(node.cls)
@@ -94,7 +94,7 @@ class Writer:
         if node.origin == "recorded":
             self._notes[f"# Recorded as {printable(summary.call_text(self.graph, node))}\n"] = None
         self.imports.module("torch.nn")
-        self.drafts.blank(name, cls)
+        self.simulation.blank(name, cls)
         self.blanks.add(name)
         self.made[name] = Shared(
             call(self.imports.helper("blank"), spelt, **self._plain_attributes(name)), hint
@@ -108,7 +108,7 @@ class Writer:
         if not rules_for(cls).container:  # it may look into the modules that it gets
             self._complete_blanks(node.args, kwargs)
         self._open.pop()
-        return code if self.drafts.construct(name, cls, kwargs) else None
+        return code if self.simulation.construct(name, cls, kwargs) else None
 
     def _is_default(self, cls: type, key: str, term: Any) -> bool:
         """Tell whether an argument only spells out the `Positive()` that a stock kernel makes by itself."""
@@ -129,7 +129,7 @@ class Writer:
             if type(term) is NodePointer and (name := term.target_id) not in self.places:
                 if name in self.blanks:
                     self._complete([name])
-                elif rules_for(self.drafts.modules[name].__class__).container:
+                elif rules_for(self.simulation.modules[name].__class__).container:
                     self._complete_blanks(self.nodes[name].args)
 
     def _plain_attributes(self, name: str) -> dict[str, Code]:
@@ -140,7 +140,7 @@ class Writer:
             if plain and key not in BLANK:
                 with self.at(name, key):
                     written[key] = self.values.code(term, key)
-                self.drafts.assign(name, key, term)
+                self.simulation.assign(name, key, term)
                 self.written.add((name, key))
         return written
 
@@ -150,7 +150,7 @@ class Writer:
         for name in tops:
             if name not in self.places:
                 self.places[name] = Place(
-                    self.script, self.made[name], self.drafts.modules[name], self.nodes[name]
+                    self.script, self.made[name], self.simulation.modules[name], self.nodes[name]
                 )
                 self._arrange(name, placed)
         for step in (tensors.convert, tensors.supply, settings.set_mode, settings.assign, tensors.freeze):
@@ -173,15 +173,15 @@ class Writer:
                 continue
             child = term.target_id
             if key not in (node.deleted or ()) and self._can_adopt(child, held.get(key)):
-                self.drafts.bind(child, held[key])
+                self.simulation.bind(child, held[key])
             if (
                 key not in held
-                or child not in self.drafts.modules
-                or held[key] is not self.drafts.modules[child]
+                or child not in self.simulation.modules
+                or held[key] is not self.simulation.modules[child]
             ):
                 with self.at(name, key):
                     code = self.reference(child)
-                place.set("_modules", key, code, self.drafts.modules[child])
+                place.set("_modules", key, code, self.simulation.modules[child])
             if child not in self.places:
                 self.places[child] = Place(
                     self.script, place.member("_modules", key), held[key], self.nodes[child]
@@ -194,18 +194,18 @@ class Writer:
     def _can_adopt(self, name: str, draft: Any) -> bool:
         """Tell whether a child that a constructor made can stand for this node."""
         node = self.nodes[name]
-        if draft is None or name in self.places or id(draft) in self.drafts.claimed:
+        if draft is None or name in self.places or id(draft) in self.simulation.claimed:
             return False
-        if rules_for(draft.__class__).stored_class is not self.drafts.find(node.cls):
+        if rules_for(draft.__class__).stored_class is not self.simulation.find(node.cls):
             return False
         if name in self.made:  # it was an argument, which the constructor may only have copied
             kept = (
                 each
                 for other in self.made
                 if other != name
-                for each in descendants(self.drafts.modules[other])
+                for each in descendants(self.simulation.modules[other])
             )
-            return not any(each is self.drafts.modules[name] for each in kept)
+            return not any(each is self.simulation.modules[name] for each in kept)
         shapes = [(tensor_info(self.graph, node.parameters.get(k)), p) for k, p in draft._parameters.items()]
         return node.origin == "assembled" or all(
             nn.parameter.is_lazy(made) or info.shape == made.shape
@@ -220,7 +220,7 @@ class Writer:
                 place.delete(table, key)
         package = node.cls.package  # what a newer release has added stays
         if self.graph.versions.get(package) == version_of(package):
-            for key in self.drafts.state(name):
+            for key in self.simulation.state(name):
                 if key not in (*BLANK, *node.attributes, *node.skipped):
                     place.delete(None, key)
 

@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.nn.utils import parametrizations
 
+from graphser._core import BLANK, NON_PERSISTENT, TABLES, descendants, is_hook_table
 from graphser.graph import NodePointer, ParamPointer, Term
-from graphser.recording.members import BLANK, NON_PERSISTENT, TABLES, descendants
-from graphser.values.hooks import is_hook_table
-from graphser.views.code.drafts import Unknown
 from graphser.views.code.script import Code, Unwritable, call, literal
+from graphser.views.code.simulation import Unknown
 from graphser.views.reading import children, entry, mapping
 
 if TYPE_CHECKING:
@@ -49,7 +48,7 @@ def branch(writer: "Writer", name: str) -> list[str]:
 
 def is_predictable(writer: "Writer", name: str, method: str) -> bool:
     """Tell whether a method that goes through a branch can be tried out, although blanks are unfinished."""
-    blanks = [type(writer.drafts.modules[each]) for each in branch(writer, name) if each in writer.blanks]
+    blanks = [type(writer.simulation.modules[each]) for each in branch(writer, name) if each in writer.blanks]
     return all(cls is not Unknown and getattr(cls, method) is getattr(nn.Module, method) for cls in blanks)
 
 
@@ -67,7 +66,7 @@ def set_mode(writer: "Writer", name: str) -> None:
 
 
 def assign(writer: "Writer", name: str) -> None:
-    node, place, state = writer.nodes[name], writer.places[name], writer.drafts.state(name)
+    node, place, state = writer.nodes[name], writer.places[name], writer.simulation.state(name)
     for table in _HOOKS:
         if table not in node.skipped:
             with writer.at(name, table):
@@ -77,7 +76,7 @@ def assign(writer: "Writer", name: str) -> None:
         if (
             is_flag
             or (name, key) in writer.written
-            or (key in state and writer.drafts.matches(term, state[key]))
+            or (key in state and writer.simulation.matches(term, state[key]))
         ):
             continue
         with writer.at(name, key):
@@ -88,7 +87,7 @@ def assign(writer: "Writer", name: str) -> None:
             code = writer.values.code(term, key)
         registers = type(term) in (NodePointer, ParamPointer)  # as assignment would, and it was not
         writer.script.add(place.raw(None, key) if registers else place.member(None, key), " = ", code)
-        writer.drafts.assign(name, key, term)
+        writer.simulation.assign(name, key, term)
 
 
 def _register_priors(writer: "Writer", name: str, saved: dict[str, Term], made: Any) -> bool:
@@ -100,7 +99,7 @@ def _register_priors(writer: "Writer", name: str, saved: dict[str, Term], made: 
         writer.script.add(place.member(None, "_priors"), " = {}")
         made = {}
     for key, term in saved.items():
-        if key in made and writer.drafts.matches(term, made[key]):
+        if key in made and writer.simulation.matches(term, made[key]):
             continue
         if type(term[1]) is str:
             place.call("register_prior", literal(key), *writer.values.each(term[:2]))
@@ -113,7 +112,7 @@ def missing_hooks(writer: "Writer", stored: Term, made: Any) -> list[tuple[int, 
     """Return the stored hooks, each with its number, that follow those which a constructor registered."""
     _, numbers, *hooks = entry(writer.graph, stored) if stored is not None else (None, ())
     present = list((made or {}).values())
-    if len(present) > len(hooks) or not all(map(writer.drafts.matches, hooks, present)):
+    if len(present) > len(hooks) or not all(map(writer.simulation.matches, hooks, present)):
         raise Unwritable("a hook that its constructor registers has been removed, changed or preceded")
     return list(zip(numbers, hooks))[len(present) :]
 
@@ -156,4 +155,4 @@ def parametrize(writer: "Writer", name: str) -> None:
             options = {"name": key} | {k: node.attributes[k] for k in kept if k in node.attributes}
             spelt = f"{writer.imports.module('torch.nn')}.utils.parametrizations.{function}"
             writer.script.add(call(spelt, place.code, **{k: literal(v) for k, v in options.items()}))
-            writer.drafts.run(getattr(parametrizations, function), place.draft, **options)
+            writer.simulation.run(getattr(parametrizations, function), place.draft, **options)

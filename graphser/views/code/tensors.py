@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from graphser._core import NON_PERSISTENT, dtype_named
 from graphser.graph import TensorRef, Term
 from graphser.graph.blocks import PARAMETER
 from graphser.graph.graph import owned, tensor_info, within
-from graphser.recording.members import NON_PERSISTENT
-from graphser.values.memory import dtype_named
 from graphser.views.code import settings
-from graphser.views.code.drafts import identity
 from graphser.views.code.script import Unwritable, call, literal, quoted
+from graphser.views.code.simulation import identity
 from graphser.views.code.values import own_attributes
 from graphser.views.reading import entry
 
@@ -66,15 +65,15 @@ def supply(writer: "Writer", name: str) -> None:
 
 
 def _supply(writer: "Writer", name: str, table: str, key: str, term: Term) -> None:
-    place, drafts, values = writer.places[name], writer.drafts, writer.values
+    place, simulation, values = writer.places[name], writer.simulation, writer.values
     held = vars(place.draft)[table]
     if term is None:
         if key not in held or held[key] is not None:
             place.set(table, key, "None", None)
         return
-    if identity(term) in drafts.tensors:
-        if held.get(key) is not drafts.tensors[identity(term)]:
-            place.set(table, key, values.code(term), drafts.tensors[identity(term)])
+    if identity(term) in simulation.tensors:
+        if held.get(key) is not simulation.tensors[identity(term)]:
+            place.set(table, key, values.code(term), simulation.tensors[identity(term)])
         return
     if not _fits(writer, name, key, term, held.get(key)):
         code = values.code(term, key)
@@ -83,7 +82,7 @@ def _supply(writer: "Writer", name: str, table: str, key: str, term: Term) -> No
     if info and held[key].dtype != dtype_named(info.dtype):
         writer.script.add(member, ".data = ", call((member, ".data.to"), values.torch(info.dtype)))
         held[key].data = held[key].data.to(dtype_named(info.dtype))
-    drafts.bind_tensor(term, held[key])
+    simulation.bind_tensor(term, held[key])
     values.known[identity(term)] = member
     if type(term) is not TensorRef:
         hooks, accumulated = entry(writer.graph, term)[7:]
@@ -97,19 +96,19 @@ def _supply(writer: "Writer", name: str, table: str, key: str, term: Term) -> No
 
 def _fits(writer: "Writer", name: str, key: str, term: Term, made: Any) -> bool:
     """Tell whether a constructor's tensor will do, once the state_dict is loaded."""
-    graph, drafts = writer.graph, writer.drafts
-    if not isinstance(made, Tensor) or id(made) in drafts.claimed:
+    graph, simulation = writer.graph, writer.simulation
+    if not isinstance(made, Tensor) or id(made) in simulation.claimed:
         return False
     # A buffer that was computed from a stand-in is written out: BoTorch reads the old one while it loads.
-    suspect = drafts.used_stand_ins and key in writer.nodes[name].buffers and made.is_floating_point()
-    if suspect or not drafts.in_state_dict(term):
-        return drafts.matches(term, made)
+    suspect = simulation.used_stand_ins and key in writer.nodes[name].buffers and made.is_floating_point()
+    if suspect or not simulation.in_state_dict(term):
+        return simulation.matches(term, made)
     if type(term) is TensorRef:
         cls = nn.Parameter if graph.tensors[term].flags & PARAMETER else Tensor
     else:
         _, _, _, _, stored, data, attributes, *_ = entry(graph, term)
-        cls = drafts.find(stored) if stored else Tensor
-        if data[0] != "strided" or not drafts.matches(
+        cls = simulation.find(stored) if stored else Tensor
+        if data[0] != "strided" or not simulation.matches(
             own_attributes(attributes), sum(vars(made).items(), ())
         ):
             return False
@@ -121,7 +120,7 @@ def _fits(writer: "Writer", name: str, key: str, term: Term, made: Any) -> bool:
 
 def _placeholder(writer: "Writer", term: Term) -> Tensor:
     dtype, shape, trains = tensor_info(writer.graph, term) or ("", (), False)
-    data = writer.drafts.run(torch.zeros, shape, dtype=dtype_named(dtype))
+    data = writer.simulation.run(torch.zeros, shape, dtype=dtype_named(dtype))
     is_parameter = type(term) is not TensorRef or writer.graph.tensors[term].flags & PARAMETER
     return nn.Parameter(data, trains) if is_parameter else data.requires_grad_(trains)
 
@@ -130,7 +129,7 @@ def freeze(writer: "Writer", name: str) -> None:
     place = writer.places[name]
 
     def wrong(name: str) -> dict[str, bool]:
-        made = writer.drafts.modules[name]._parameters
+        made = writer.simulation.modules[name]._parameters
         infos = {key: tensor_info(writer.graph, term) for key, term in writer.nodes[name].parameters.items()}
         return {
             k: i.requires_grad for k, i in infos.items() if i and i.requires_grad != made[k].requires_grad

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from graphser._core import CALLABLE_NAMES, read_tensor
 from graphser.graph import Graph, Name, NodePointer, ParamPointer, TensorRef, Term, ValueRef
 from graphser.graph.blocks import META, PARAMETER, STAND_IN
 from graphser.graph.graph import owned, tensor_info
-from graphser.libraries import trusted
-from graphser.values.lazy import read_tensor
-from graphser.views.code.drafts import Drafts, identity, is_finished_by_load
 from graphser.views.code.imports import Imports
 from graphser.views.code.script import Code, Group, Shared, Unwritable, as_tuple, call, literal, quoted
+from graphser.views.code.simulation import Simulation, identity, is_finished_by_load
 from graphser.views.reading import STEP, VALUE, entry, mapping
 
 MOST_NUMBERS = 10_000  # in a tensor that is written out
@@ -27,8 +26,10 @@ _UNWRITABLE = {"inner": "a lambda or inner function", "handle": "the handle of a
 class Values:
     """`known` has the code for each object that has been written, so that it is written once."""
 
-    def __init__(self, graph: Graph, imports: Imports, drafts: Drafts, node: Callable[[str], Code]) -> None:
-        self.graph, self.imports, self.drafts, self.node = graph, imports, drafts, node
+    def __init__(
+        self, graph: Graph, imports: Imports, simulation: Simulation, node: Callable[[str], Code]
+    ) -> None:
+        self.graph, self.imports, self.simulation, self.node = graph, imports, simulation, node
         self.known: dict[Any, Code] = {}
         self._open: set[int] = set()
 
@@ -37,7 +38,7 @@ class Values:
         if kind is NodePointer:
             return self.node(term.target_id)
         if kind is Name:
-            self.drafts.find(term)
+            self.simulation.find(term)
             return self.imports.spell(term)
         if kind in (TensorRef, ValueRef, ParamPointer):
             return self._reference(owned(self.graph, term), hint)
@@ -124,7 +125,7 @@ class Values:
                 entry(self.graph, state)[0] == "list"
             ):  # for __setstate__
                 return call(self.imports.helper("instance"), *self.each([cls, state]))
-            case ["call", function, tuple(args), None, (), ()] if function in trusted.CALLED:
+            case ["call", function, tuple(args), None, (), ()] if function in CALLABLE_NAMES:
                 return call(self.code(function), *self.each(args))
             case ["new", cls, tuple(args), None, (), ()]:
                 return call((self.code(cls), ".__new__"), *self.each([cls, *args]))
@@ -133,7 +134,7 @@ class Values:
             case ["tensor", _, _, bool(trains), cls, ("strided", data), pairs, *_] if not own_attributes(
                 pairs
             ):
-                parameter = self._tensor(data, self.drafts.in_state_dict(term))
+                parameter = self._tensor(data, self.simulation.in_state_dict(term))
                 return call(self.code(cls), parameter, literal(trains)) if cls else parameter
         which = f" ({fields[0]})" if fields and type(fields[0]) is Name and "<live>" not in fields[0] else ""
         raise Unwritable(f"it holds {_UNWRITABLE.get(kind, f'a value of the kind {kind!r}')}{which}")
@@ -144,7 +145,7 @@ class Values:
             given = {k: state[k] for k in others if state[k] is not None and state[k] is not False}
             given = {k: t for k, t in given.items() if t != () and entry(self.graph, t) != ("dict",)}
             return call(self.code(cls), self.code(state[first]), **self.keywords(given))
-        if is_finished_by_load(self.drafts.find(cls)):
+        if is_finished_by_load(self.simulation.find(cls)):
             raise Unwritable(f"it holds a {cls}, which has state that only its constructor can make")
         return call(self.imports.helper("instance"), self.code(cls), **self.keywords(state))
 
@@ -155,8 +156,8 @@ class Values:
         if block in (META, STAND_IN):
             where: dict[str, Code] = {"device": '"meta"'} if block == META else {}
             code = call(self.torch("ones"), self.code(shape), **options, **where)
-        elif (in_state_dict or self.drafts.in_state_dict(ref)) and math.prod(shape) > _FEW_NUMBERS:
-            self.drafts.zero(ref)
+        elif (in_state_dict or self.simulation.in_state_dict(ref)) and math.prod(shape) > _FEW_NUMBERS:
+            self.simulation.zero(ref)
             code = call(self.torch("zeros"), self.code(shape), **options)
         else:
             _check_size(shape)
@@ -168,7 +169,7 @@ class Values:
         return (code, ".requires_grad_()") if trains else code
 
     def _numpy(self, term: Term) -> Code:
-        value, numpy = self.drafts.saved.decode(term), self.imports.module("numpy")
+        value, numpy = self.simulation.saved.decode(term), self.imports.module("numpy")
         dtype = value if isinstance(value, np.dtype) else value.dtype
         if dtype.kind not in "biufcU" or dtype.char in "gG":
             raise Unwritable(f"it holds NumPy values of the type {dtype}")

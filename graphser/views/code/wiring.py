@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from graphser.graph import Graph, SplitDescriptor, Term, ValueRef
 from graphser.graph.graph import within
-from graphser.views.code.drafts import identity
 from graphser.views.code.script import Code, Shared, call, quoted
+from graphser.views.code.simulation import identity
 from graphser.views.reading import VALUE, StoredStep, children, entry, flows, mapping, steps
 
 if TYPE_CHECKING:
@@ -41,14 +41,16 @@ def wire(writer: "Writer", name: str) -> None:
                 values.code(parts[0]),
                 dim=values.code(parts[1]),
             )
-            split = writer.drafts.find(writer.nodes[layers[key]].cls)
-            place.draft._modules[key] = split(*writer.drafts.arguments.decode(writer.nodes[layers[key]].args))
+            split = writer.simulation.find(writer.nodes[layers[key]].cls)
+            place.draft._modules[key] = split(
+                *writer.simulation.arguments.decode(writer.nodes[layers[key]].args)
+            )
         else:
             operation = writer.reference(layers[key]) if step.kind == "module" else values.code(step.target)
             keywords = values.keywords(mapping(graph, step.kwargs))
             code = call((place.code, ".add"), quoted(key), operation, *arguments, **keywords)
             if step.kind == "module":
-                place.draft._modules[key] = writer.drafts.modules[layers[key]]
+                place.draft._modules[key] = writer.simulation.modules[layers[key]]
         outputs[key] = Shared(code, key, named=True)
         writer.script.add(outputs[key])
     if result is not None:
@@ -90,7 +92,7 @@ def _has_only_values(graph: Graph, term: Term) -> bool:
 def _split_arguments(writer: "Writer", name: str) -> tuple[Term, Term] | None:
     """Return the parts and the dimension, if `Network.split` makes this node."""
     node = writer.nodes[name]
-    if isinstance(node, SplitDescriptor) and not node.kwargs and writer.drafts.find(node.cls):
+    if isinstance(node, SplitDescriptor) and not node.kwargs and writer.simulation.find(node.cls):
         match node.args:
             case ("torch.tensor_split", (int(parts),), {"dim": dim}):
                 return parts, dim

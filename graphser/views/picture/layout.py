@@ -9,7 +9,7 @@ from typing import NamedTuple
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
-from graphser.terminal import printable
+from graphser._terminal import printable
 from graphser.views.picture.boxes import Box
 
 PAD, GAP, LINE, RANK_GAP = 7, 6, 12, 24

@@ -1,0 +1,121 @@
+"""The core."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphser._core.capture.nodes import recorded_call
+    from graphser._core.capture.problems import dotted
+    from graphser._core.capture.replacing import ReplacingWalker
+    from graphser._core.capture.walker import Walker, capture_graph
+    from graphser._core.capture.watching import record_always, recording_paused, set_call, watching
+    from graphser._core.collector import collector_paused
+    from graphser._core.names import MISSING, enclosing_parts, follow_name, name_of
+    from graphser._core.reconcile.budget import Budget, OverBudget
+    from graphser._core.reconcile.sandbox import Sandbox
+    from graphser._core.registry import (
+        CONSTANTS,
+        CONTAINERS,
+        INCIDENTAL,
+        Call,
+        Rules,
+        add_rule,
+        package_of,
+        rules_for,
+        version_of,
+    )
+    from graphser._core.restore.building import Restored, restore_graph
+    from graphser._core.restore.likeness import Likeness
+    from graphser._core.state import (
+        BLANK,
+        NON_PERSISTENT,
+        RECORDING,
+        TABLES,
+        blank_state,
+        descendants,
+        is_hook_table,
+    )
+    from graphser._core.storage.atomic import replacing_file, sync_folder
+    from graphser._core.storage.header import damaged
+    from graphser._core.storage.locations import (
+        Location,
+        graph_from_bytes,
+        graph_to_bytes,
+        open_graph,
+        store_graph,
+    )
+    from graphser._core.storage.reader import verify_blocks
+    from graphser._core.storage.remote import is_url, local_path, remove_url, without_credentials
+    from graphser._core.storage.save_order import save_in_order, wait_for_saves
+    from graphser._core.storage.wire import pack_graph, unpack_graph
+    from graphser._core.tensors.memory import dtype_name, dtype_named
+    from graphser._core.tensors.placement import Placement, placement
+    from graphser._core.tensors.store import TensorStore
+    from graphser._core.trust.resolver import NEVER, Resolver
+    from graphser._core.trust.table import CALLABLE_NAMES, TRUSTED_NAMES
+    from graphser._core.values.decoder import Decoder
+    from graphser._core.values.inner_functions import FoundCode, find_inner_function, identify_inner_function
+    from graphser._core.values.param_values import read_tensor
+    from graphser._core.values.source_hash import bytecode_hash
+    from graphser._core.values.tensors import Pinned
+
+_EXPORTS = {
+    "capture.nodes": ["recorded_call"],
+    "capture.problems": ["dotted"],
+    "capture.replacing": ["ReplacingWalker"],
+    "capture.walker": ["Walker", "capture_graph"],
+    "capture.watching": ["record_always", "recording_paused", "set_call", "watching"],
+    "collector": ["collector_paused"],
+    "names": ["MISSING", "enclosing_parts", "follow_name", "name_of"],
+    "reconcile.budget": ["Budget", "OverBudget"],
+    "reconcile.sandbox": ["Sandbox"],
+    "registry": [
+        "CONSTANTS",
+        "CONTAINERS",
+        "Call",
+        "INCIDENTAL",
+        "Rules",
+        "add_rule",
+        "package_of",
+        "rules_for",
+        "version_of",
+    ],
+    "restore.building": ["Restored", "restore_graph"],
+    "restore.likeness": ["Likeness"],
+    "state": [
+        "BLANK",
+        "NON_PERSISTENT",
+        "RECORDING",
+        "TABLES",
+        "blank_state",
+        "descendants",
+        "is_hook_table",
+    ],
+    "storage.atomic": ["replacing_file", "sync_folder"],
+    "storage.header": ["damaged"],
+    "storage.locations": ["Location", "graph_from_bytes", "graph_to_bytes", "open_graph", "store_graph"],
+    "storage.reader": ["verify_blocks"],
+    "storage.remote": ["is_url", "local_path", "remove_url", "without_credentials"],
+    "storage.save_order": ["save_in_order", "wait_for_saves"],
+    "storage.wire": ["pack_graph", "unpack_graph"],
+    "tensors.memory": ["dtype_name", "dtype_named"],
+    "tensors.placement": ["Placement", "placement"],
+    "tensors.store": ["TensorStore"],
+    "trust.resolver": ["NEVER", "Resolver"],
+    "trust.table": ["CALLABLE_NAMES", "TRUSTED_NAMES"],
+    "values.decoder": ["Decoder"],
+    "values.inner_functions": ["FoundCode", "find_inner_function", "identify_inner_function"],
+    "values.param_values": ["read_tensor"],
+    "values.source_hash": ["bytecode_hash"],
+    "values.tensors": ["Pinned"],
+}
+_HOME_OF = {name: home for home, names in _EXPORTS.items() for name in names}
+
+
+def __getattr__(name: str) -> Any:
+    """Import an export on first use, so that reading a header does not wait for torch."""
+    if name not in _HOME_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = importlib.import_module(f"{__name__}.{_HOME_OF[name]}")
+    globals()[name] = getattr(home, name)
+    return globals()[name]

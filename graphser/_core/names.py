@@ -1,0 +1,80 @@
+"""Classes and functions by name: a module, then a qualified name that leads only through classes."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from graphser.graph import Name
+from graphser.graph.terms import is_dunder
+
+MISSING: Any = object()
+TYPE_OF = "<type>"
+
+
+class InitWrapper:
+    """Lies in a class's dict in place of a function. A name leads through it, to the original."""
+
+    original: Any
+
+
+def follow_name(start: Any, parts: Sequence[str]) -> Any:
+    """Follow names through the dict of a module or class, and then only through those of classes."""
+    found = start
+    for position, part in enumerate(parts):
+        if part == TYPE_OF and position and found is not MISSING:
+            found = type(found)
+            continue
+        if position and not isinstance(found, type):
+            return MISSING
+        if isinstance(found, type) and part.startswith("__") and not is_dunder(part):
+            part = f"_{found.__name__.lstrip('_')}{part}"
+        found = getattr(found, "__dict__", {}).get(part, MISSING)
+        if isinstance(found, staticmethod | classmethod):
+            found = found.__func__
+        elif isinstance(found, InitWrapper):
+            found = found.original
+    return found
+
+
+def enclosing_parts(qualname: str) -> list[str]:
+    """`Net.__init__.<locals>.<lambda>` lies in `Net.__init__`, and `Net.<lambda>` in `Net`."""
+    return [part for part in qualname.partition("<")[0].split(".") if part]
+
+
+def home_of(thing: Any) -> str | None:
+    """Return the module that defines a class, a function or a method written in C."""
+    module = getattr(getattr(thing, "__objclass__", thing), "__module__", None)
+    return module if isinstance(module, str) else None
+
+
+def name_of(thing: Any) -> Name | None:
+    """Return a name that leads back to this very object, if it has one."""
+    home = home_of(thing)
+    if home == "__mp_main__":  # a script, as a spawned process imports it
+        home = "__main__"
+    for attribute in ("__qualname__", "__name__"):
+        qualname = getattr(thing, attribute, None)
+        if home in sys.modules and isinstance(qualname, str):
+            name = _name(home, qualname)
+            if follow_name(sys.modules[home], qualname.split(".")) is thing and is_obtainable(name):
+                return name
+    return _name_by_instance(thing, home) if isinstance(thing, type) else None
+
+
+def _name_by_instance(cls: type, home: str | None) -> Name | None:
+    """A decorator may turn a library's function into the instance of a class that it makes on the spot."""
+    if home in sys.modules and home != "__main__" and "<locals>" in cls.__qualname__:
+        for key, value in vars(sys.modules[home]).items():
+            if type(value) is cls and callable(value) and not is_dunder(key):
+                return _name(home, f"{key}.{TYPE_OF}")
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def is_obtainable(name: Name) -> bool:
+    """A file cannot get hold of a dunder attribute, nor run a package's `__main__`."""
+    return not any(map(is_dunder, name.removeprefix("__main__.").split(".")))
+
+
+_name = functools.lru_cache(maxsize=4096)(Name)

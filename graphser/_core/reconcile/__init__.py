@@ -1,0 +1,1 @@
+"""Reconciles a file with constructors."""

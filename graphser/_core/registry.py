@@ -1,0 +1,97 @@
+"""The rules that libraries have registered, and their look-up by class. `graphser.rules` explains them."""
+
+import functools
+import importlib
+import pkgutil
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Call(NamedTuple):
+    """The arguments of one constructor call."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """All the rules that apply to one class. Each field is named after the decorator that fills it."""
+
+    stored_class: type
+    infer: Callable[[Any], Call | None] | None
+    container: bool
+    overrides: tuple[Callable[[type, Call, Mapping[str, Any]], Call | None], ...]
+    guards: tuple[Callable[[Any, Call, bool], AbstractContextManager[None]], ...]
+    costs: tuple[Callable[[Any, Call], int], ...]
+    reduce: Callable[[Any], tuple[Any, ...]] | None
+    unwrap: tuple[Callable[[Any], Any], ...]
+    on_save: tuple[Callable[[Any, dict[str, Any]], None], ...]
+    on_fill: tuple[Callable[[Any], None], ...]
+    on_load: tuple[Callable[[Any], None], ...]
+    on_change: tuple[Callable[[Any], None], ...]
+
+
+INCIDENTAL: set[Callable[..., Any]] = set()  # `on_load` rules that generated code can do without
+CONSTANTS: dict[int, tuple[str, str]] = {}  # by id: the module and name of a global that is stored by name
+CONTAINERS: set[type] = set()  # classes whose constructor keeps modules without looking into them
+
+_rules: dict[str, dict[type, list[Any]]] = defaultdict(lambda: defaultdict(list))  # by kind, then by class
+_LIBRARIES = Path(__file__).parents[1] / "libraries"
+_PACKAGES_WITH_RULES = {module.name for module in pkgutil.iter_modules([str(_LIBRARIES)])} - {"rules"}
+
+
+def add_rule(kind: str, classes: Iterable[type], rule: Callable[..., Any]) -> None:
+    for cls in classes:
+        _rules[kind][cls].append(rule)
+
+
+def _gather_rules(cls: type) -> Rules:
+    """Gather the rules of a class and of its bases, those of the bases first."""
+    # A library's rules are imported when one of its classes is first met, so the core depends on none.
+    for package in _PACKAGES_WITH_RULES.intersection(map(package_of, cls.__mro__)):
+        importlib.import_module(f"graphser.libraries.{package}")
+
+    def inherited(kind: str) -> tuple[Any, ...]:
+        return tuple(rule for base in reversed(cls.__mro__) for rule in _rules[kind].get(base, ()))
+
+    def own(kind: str, owner: type) -> Any:
+        return _rules[kind].get(owner, [None])[-1]
+
+    stored_class = cls
+    for rule in inherited("stored_as"):
+        stored_class = rule(stored_class)
+    for_family = inherited("infer_subclasses")
+    return Rules(
+        stored_class=stored_class,
+        infer=own("infer", cls) or own("infer", stored_class) or (for_family[-1] if for_family else None),
+        container=stored_class in CONTAINERS,
+        overrides=inherited("overrides"),
+        guards=inherited("guards"),
+        costs=inherited("costs"),
+        reduce=own("reduce", cls),
+        unwrap=inherited("unwrap"),
+        on_save=inherited("on_save"),
+        on_fill=inherited("on_fill"),
+        on_load=inherited("on_load"),
+        on_change=inherited("on_change"),
+    )
+
+
+rules_for: Callable[[type], Rules] = functools.lru_cache(maxsize=4096)(_gather_rules)
+
+
+def package_of(cls: type) -> str:
+    """Return the top-level package that defines a class."""
+    return str(cls.__module__).partition(".")[0]
+
+
+def version_of(package: str) -> str | None:
+    """Return the version of an imported package, without a build tag such as `+cpu`."""
+    version = getattr(sys.modules.get(package), "__version__", None)
+    return str(version).partition("+")[0] if isinstance(version, str) else None

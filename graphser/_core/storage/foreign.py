@@ -1,0 +1,41 @@
+"""Says what a file is when it is not a graphser file."""
+
+from graphser._core.storage.header import OPENING, damaged
+from graphser.errors import FormatError
+
+_FROM_TORCH = (
+    "graphser never unpickles. If you trust the file, load it with torch.load (or pickle) "
+    "and write the model with graphser.save."
+)
+_SIGNATURES = [
+    (b"PK\x03\x04", f"is a zip archive, as torch.save writes. {_FROM_TORCH}"),
+    *[(bytes([0x80, n]), f"is a pickle, or a file of an old torch.save. {_FROM_TORCH}") for n in range(2, 6)],
+    (b"\x1f\x8b", "is compressed with gzip. Unpack it first, or pass gzip.open(path)."),
+    (b"BZh", "is compressed with bzip2. Unpack it first."),
+    (b"\xfd7zXZ", "is compressed with xz. Unpack it first."),
+    (b"\x28\xb5\x2f\xfd", "is compressed with zstd. Unpack it first."),
+    (b"version https://git-lfs", "is a Git LFS pointer, not the model. Fetch it with `git lfs pull`."),
+]
+
+
+def explain_foreign(start: bytes, label: str) -> FormatError:
+    """Return the error for a file that opens with these bytes."""
+    if not start:
+        return FormatError(f"{label} is empty. Save, copy or download it again.")
+    text = start[8 : 8 + len(OPENING)]
+    if text and (OPENING.startswith(text) or sum(a == b for a, b in zip(text, OPENING)) >= len(OPENING) - 2):
+        return damaged(label, "the start of its header is broken or cut short")
+    if text.startswith(b"{") and start[4:8] == bytes(4):
+        return FormatError(
+            f"{label} is a plain safetensors file: it has weights, but no graph at the start of its header. "
+            "Build the model, fill it with safetensors.torch.load_file, and write it with graphser.save."
+        )
+    for signature, message in _SIGNATURES:
+        if start.startswith(signature):
+            return FormatError(f"{label} {message}")
+    if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
+        return FormatError(
+            f"{label} is an HTML or XML page, probably an error or log-in page from a download. "
+            "Open it to see, and download the model from its direct link."
+        )
+    return FormatError(f"{label} is not a graphser file. Pass a file that graphser.save wrote.")

@@ -1,0 +1,110 @@
+"""Turns terms back into live values."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from graphser._core.expansion import hashable
+from graphser._core.tensors.store import TensorStore
+from graphser._core.trust.resolver import Resolver
+from graphser._core.values.codecs import DECODERS
+from graphser._core.values.stack import LEVELS_PER_STACK, on_fresh_stack
+from graphser.errors import FormatError
+from graphser.graph import Graph, Name, NodePointer, ParamPointer, TensorRef, Term, ValueRef
+from graphser.graph.graph import owned
+from graphser.graph.limits import MAX_NESTING
+from graphser.graph.terms import ATOMS
+
+_EMPTY = {"dict": dict, "list": list, "size": torch.Size}
+_DEEPEST = 4 * MAX_NESTING  # a constructor's argument may be a module that has arguments in turn
+
+
+class Decoder:
+    """One copy of a graph's values. Decoding a reference twice gives the same object."""
+
+    def __init__(
+        self, graph: Graph, names: Resolver, tensors: TensorStore, node: Callable[[str], Any]
+    ) -> None:
+        self.graph, self.names, self.tensors, self.node = graph, names, tensors, node
+        self.memo: dict[int, Any] = {}
+        self.hook_ids: dict[int, int] = {}
+        self.objects: list[Any] = []  # plain objects, for the libraries' `on_load` rules
+        self._open: list[int] = []
+        self.depth = 0
+        self._next_stack = LEVELS_PER_STACK
+
+    def decode(self, term: Term) -> Any:
+        kind = type(term)
+        if kind in ATOMS:
+            return term
+        if kind is TensorRef:
+            return self.tensors.get(term)
+        if kind is ValueRef:
+            if term in self.memo:
+                return self.memo[term]
+            entry = self.graph.values[term]
+            if len(entry) == 1 and entry[0] in _EMPTY:  # the most frequent, and nothing can go wrong
+                return self.memo.setdefault(term, _EMPTY[entry[0]]())
+            return self.nested(self._entry, term)
+        if kind is NodePointer:
+            return self.node(term.target_id)
+        if kind is Name:
+            return self.names.resolve(term)
+        if kind is ParamPointer:
+            return self.decode(owned(self.graph, term))
+        if kind is bytes:
+            return term
+        return self.nested(self._in_place, term)
+
+    def each(self, terms: Iterable[Term]) -> list[Any]:
+        return [term if type(term) in ATOMS else self.decode(term) for term in terms]
+
+    def pairs(self, terms: tuple[Term, ...]) -> Iterable[tuple[Any, Any]]:
+        values = self.each(terms)
+        return zip(hashable(values[::2]), values[1::2], strict=True)
+
+    def remember(self, value: Any) -> Any:
+        """Announce the value being decoded before it is filled, so that it may hold itself."""
+        self.memo[self._open[-1]] = value
+        return value
+
+    def device(self, saved: torch.device) -> torch.device:
+        return self.tensors.placement.device_for(saved)
+
+    def nested(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        """Go one level deeper."""
+        self.depth += 1
+        before = self._next_stack
+        try:
+            if self.depth < before:
+                return function(argument)
+            if self.depth > _DEEPEST:
+                raise FormatError(f"The file nests values more than {MAX_NESTING:,} deep, or in a circle.")
+            self._next_stack += LEVELS_PER_STACK
+            return on_fresh_stack(function, argument)
+        finally:
+            self.depth -= 1
+            self._next_stack = before
+
+    def _in_place(self, term: Term) -> Any:
+        kind = type(term)
+        if kind is tuple or kind is list:
+            return kind(self.each(term))
+        if kind is dict or kind is OrderedDict:
+            return kind(zip(hashable(self.each(term)), self.each(term.values())))
+        raise FormatError(f"The graph holds a {kind.__name__}, which is not a stored value.")
+
+    def _entry(self, ref: ValueRef) -> Any:
+        kind, *fields = self.graph.values[ref]
+        if kind not in DECODERS:
+            raise FormatError(f"The file holds a value of the unknown kind {kind!r}. Upgrade graphser.")
+        self._open.append(ref)
+        try:
+            return self.memo.setdefault(ref, DECODERS[kind](self, *fields))
+        except BaseException:
+            self.memo.pop(ref, None)
+            raise
+        finally:
+            self._open.pop()

@@ -1,0 +1,83 @@
+"""Tables of hooks and their handles. Ids are numbered from zero in the file, and drawn afresh at load."""
+
+from collections import OrderedDict
+from typing import Any
+
+from torch.nn.modules.module import _WrappedHook
+from torch.utils.hooks import RemovableHandle
+
+from graphser._core.values.codecs import decodes, encodes
+from graphser._core.values.decoder import Decoder
+from graphser._core.values.encoder import Encoder
+from graphser.graph import Term
+
+Entry = tuple[Term, ...]
+Table = OrderedDict[int, Any]
+
+
+def encode_hooks(encoder: Encoder, table: Table | None, step: str | None) -> Term:
+    if not table:
+        return None
+    if id(table) in encoder.memo:
+        return encoder.memo[id(table)]
+    encoder.path.append(step)
+    try:
+        return encoder.entry(table, _encode_table)
+    finally:
+        encoder.path.pop()
+
+
+def _encode_table(encoder: Encoder, table: Table) -> Entry:
+    return "hooks", tuple([_number(encoder, hook_id) for hook_id in table]), *encoder.each(table.values())
+
+
+@decodes("hooks")
+def decode_hooks(decoder: Decoder, numbers: tuple[int, ...], *hooks: Term) -> Table:
+    table = decoder.remember(OrderedDict())
+    for number, hook in zip(numbers, hooks, strict=True):
+        table[fresh_id(decoder, number)] = decoder.decode(hook)
+    return table
+
+
+@encodes(_WrappedHook)
+def encode_wrapped(encoder: Encoder, wrapped: _WrappedHook) -> Entry:
+    """torch's holder for a hook of `load_state_dict`. Every GPyTorch module has one."""
+    module = wrapped.module() if wrapped.with_module else None
+    return "wrapped", encoder.encode(wrapped.hook), encoder.encode(module)
+
+
+@decodes("wrapped")
+def decode_wrapped(decoder: Decoder, hook: Term, module: Term) -> _WrappedHook:
+    wrapped = decoder.remember(object.__new__(_WrappedHook))
+    state = {
+        "hook": decoder.decode(hook),
+        "module": decoder.decode(module),
+        "with_module": module is not None,
+    }
+    wrapped.__setstate__(state)
+    return wrapped
+
+
+@encodes(RemovableHandle)
+def encode_handle(encoder: Encoder, handle: RemovableHandle) -> Entry:
+    tables = [ref() for ref in (handle.hooks_dict_ref, *handle.extra_dict_ref)]
+    terms = [encode_hooks(encoder, table, None) for table in tables if table and handle.id in table]
+    return "handle", _number(encoder, handle.id), *terms
+
+
+@decodes("handle")
+def decode_handle(decoder: Decoder, number: int, *tables: Term) -> RemovableHandle:
+    first, *others = decoder.each(tables) or [OrderedDict()]
+    handle = RemovableHandle(first, extra_dict=others)
+    handle.id = fresh_id(decoder, number)
+    return handle
+
+
+def _number(encoder: Encoder, hook_id: int) -> int:
+    return encoder.hook_numbers.setdefault(hook_id, len(encoder.hook_numbers))
+
+
+def fresh_id(decoder: Decoder, number: int) -> int:
+    if number not in decoder.hook_ids:
+        decoder.hook_ids[number] = RemovableHandle(OrderedDict()).id
+    return decoder.hook_ids[number]

@@ -1,0 +1,52 @@
+"""The command line: one module of `graphser.cli.commands` for each command."""
+
+import argparse
+import ast
+import contextlib
+import importlib
+import os
+import pkgutil
+import shlex
+import sys
+import warnings
+from collections.abc import Sequence
+
+from graphser import __version__
+from graphser._terminal import printable
+from graphser.cli import commands
+from graphser.errors import GraphserError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command. The status is 0 for success, 1 for a finding (diff, verify) and 2 for an error."""
+    parser = argparse.ArgumentParser(prog="graphser", description="Look at, check and convert model files.")
+    parser.add_argument("--version", action="version", version=f"graphser {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for found in pkgutil.iter_modules(commands.__path__):
+        if not found.name.startswith("_"):
+            importlib.import_module(f"graphser.cli.commands.{found.name}").add_parser(subparsers)
+    args = parser.parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *rest, **more: _report("warning", message)
+            return args.run(args) or 0
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+        return 141
+    except (GraphserError, OSError) as error:
+        _report("error", _as_flags(str(error)))
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _as_flags(message: str) -> str:
+    """Spell the `trust=[…]` that ends a message as the command line takes it."""
+    head, found, names = message.rpartition(" pass trust=[")
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        return f"{head} pass --trust {shlex.join(ast.literal_eval(f'[{names}'))}" if found else message
+    return message
+
+
+def _report(kind: str, message: object) -> None:
+    print(f"graphser: {kind}:", "\n".join(map(printable, str(message).split("\n"))), file=sys.stderr)

@@ -1,0 +1,44 @@
+"""The options of a load, which every function that loads takes as keywords."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypedDict
+
+if TYPE_CHECKING:
+    import torch
+
+Patterns = str | Iterable[str]
+"""The name of a module, parameter or attribute, or a glob, or several of them."""
+
+Trusted = str | Callable[..., Any] | ModuleType
+"""A class, a function, a module or package, or the dotted name of one."""
+
+Trust = Trusted | Iterable[Trusted] | None
+
+
+class OptionsWithoutTrust(TypedDict, total=False):
+    """The options but `trust`, for a function that spells that one out in its signature."""
+
+    only: Hashable | list[Any] | None
+    device: "torch.device | str | int | None"
+    dtype: "torch.dtype | str | None"
+    mmap: bool
+    freeze: bool | int | Patterns | None
+    unlock: bool | Patterns | None
+    batchnorm: str | Mapping[str, str] | None
+    dense: bool
+    example_inputs: tuple[Any, ...] | None
+    override: Mapping[str, Mapping[str, Any]] | None
+    rename: Mapping[str, Trusted] | None
+    storage_options: dict[str, Any] | None
+
+
+class LoadOptions(OptionsWithoutTrust, total=False):
+    """The keywords of `graphser.load`, whose docstring explains each.
+
+    Example:
+        >>> options: LoadOptions = {"trust": [Net], "freeze": True, "unlock": "fc"}
+        >>> model = graphser.load("model.gser", **options)
+    """
+
+    trust: Trust

@@ -1,0 +1,1 @@
+"""Rewrites of what a model computes: folded batch norms, and dense prediction."""
