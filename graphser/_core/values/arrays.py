@@ -16,8 +16,8 @@ from graphser._core.values.tensors import add
 from graphser.errors import FormatError, Unstorable
 from graphser.graph import Term
 from graphser.graph.blocks import PINNED
+from graphser.graph.entries import Entry
 
-Entry = tuple[Term, ...]
 _SHORT = 1024  # bytes that may lie in the header
 _AS_IN_TORCH = set(
     map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"])

@@ -13,8 +13,7 @@ from graphser._core.values.encoder import Encoder
 from graphser._core.values.objects import set_attributes
 from graphser.errors import Unstorable
 from graphser.graph import Term
-
-Entry = tuple[Term, ...]
+from graphser.graph.entries import Entry
 
 
 @encodes(list, tuple)

@@ -12,9 +12,8 @@ from graphser._core.values.inner_functions import find_inner_function, identify_
 from graphser._core.values.objects import set_attributes
 from graphser.errors import FormatError, Unresolved, Unstorable
 from graphser.graph import Name, Term
+from graphser.graph.entries import Entry
 from graphser.graph.terms import is_dunder
-
-Entry = tuple[Term, ...]
 
 
 @encodes(type, types.MethodDescriptorType, subclasses=True, direct=True)

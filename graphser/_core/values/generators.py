@@ -8,8 +8,8 @@ from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
 from graphser._core.values.encoder import Encoder
 from graphser.graph import Term
+from graphser.graph.entries import Entry
 
-Entry = tuple[Term, ...]
 _BITS = {c.__name__: c for c in (random.MT19937, random.PCG64, random.PCG64DXSM, random.Philox, random.SFC64)}
 
 

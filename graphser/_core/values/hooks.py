@@ -10,8 +10,8 @@ from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
 from graphser._core.values.encoder import Encoder
 from graphser.graph import Term
+from graphser.graph.entries import Entry
 
-Entry = tuple[Term, ...]
 Table = OrderedDict[int, Any]
 
 

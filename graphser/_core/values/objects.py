@@ -16,9 +16,9 @@ from graphser._core.values.decoder import Decoder
 from graphser._core.values.encoder import Encoder
 from graphser.errors import FormatError, Unstorable
 from graphser.graph import Name, Term
+from graphser.graph.entries import Entry
 from graphser.graph.terms import is_dunder
 
-Entry = tuple[Term, ...]
 _NEVER = {
     types.ModuleType: "it is a Python module. Import it where it is used",
     types.CodeType: "it is code, which a file never holds",

@@ -13,8 +13,8 @@ from graphser._core.values.encoder import Encoder
 from graphser._core.values.objects import encode_object
 from graphser.errors import FormatError
 from graphser.graph import Name, Term
+from graphser.graph.entries import Entry
 
-Entry = tuple[Term, ...]
 _TORCH_CONSTANTS = torch.dtype, torch.layout, torch.memory_format, torch.qscheme
 _PATHS = {
     "Path": pathlib.Path,

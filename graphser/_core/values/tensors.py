@@ -18,8 +18,8 @@ from graphser._core.values.objects import refuse_dunders, set_attributes
 from graphser.errors import FormatError, Unstorable
 from graphser.graph import Name, Term
 from graphser.graph.blocks import PARAMETER, PINNED, REQUIRES_GRAD
+from graphser.graph.entries import Entry
 
-Entry = tuple[Term, ...]
 _HOOK_TABLES = "_backward_hooks", "_post_accumulate_grad_hooks"
 _PLAIN_FLAGS = {Tensor: 0, Parameter: PARAMETER}
 _QUANTIZED = torch.qint8, torch.quint8, torch.qint32

@@ -1,0 +1,88 @@
+"""Typed views of the entries of `Graph.values`.
+
+An entry is a plain tuple: its kind, then terms. The codec of each kind, in `graphser._core.values`, writes
+and reads it. The views here name the fields of the kinds that are also read elsewhere:
+
+>>> entry = entry_of(graph, term)
+>>> if entry[0] == "tensor":
+...     shape = TensorEntry(*entry).shape
+
+A view checks only the number of fields. Their types are what `save` writes; a forged file may hold others.
+Where a field is described as pairs, it is one flat tuple with keys and values in turn.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from graphser.graph.terms import Name, Term, ValueRef
+
+if TYPE_CHECKING:
+    from graphser.graph.graph import Graph
+
+Entry = tuple[Term, ...]
+
+OBJECT_KINDS = frozenset({"object", "new", "call"})
+
+
+def entry_of(graph: "Graph", term: Term) -> Entry:
+    """Return the entry that a term refers to. A term that is no `ValueRef` has the kind None."""
+    return graph.values[term] if type(term) is ValueRef else (None,)
+
+
+def pairs_of(terms: Sequence[Term]) -> Iterator[tuple[Term, Term]]:
+    """Pair up keys and values that are stored in turn."""
+    return zip(terms[::2], terms[1::2])
+
+
+class TensorEntry(NamedTuple):
+    """A tensor that is sparse or quantized, is of a subclass, or has attributes or hooks."""
+
+    kind: str  # "tensor"
+    dtype: str  # torch's name for it
+    shape: tuple[int, ...]
+    requires_grad: bool
+    cls: Name | None  # None for `torch.Tensor` itself
+    data: tuple[Term, ...]  # the layout, then the parts that hold the values, as in ("strided", ref)
+    attributes: tuple[Term, ...]  # pairs
+    backward_hooks: Term  # a `HooksEntry`, or None
+    accumulate_hooks: Term
+
+
+class ObjectEntry(NamedTuple):
+    """An object as its `__reduce__` describes it.
+
+    The kind says how it is made: "object" by `builder.__new__(builder)`, "new" by
+    `builder.__new__(builder, *args)`, and "call" by `builder(*args)`.
+    """
+
+    kind: str
+    builder: Name
+    args: Term
+    state: Term  # its attributes, or what its `__setstate__` takes; None if there is nothing to set
+    items: tuple[Term, ...]  # to append
+    pairs: tuple[Term, ...]  # to set by key
+
+
+class InnerFunctionEntry(NamedTuple):
+    """A lambda or inner function. The file holds what finds its code again, and never the code."""
+
+    kind: str  # "inner"
+    name: Name
+    digest: str | None  # of its source; None in `rebuild`, where the function stays in the process
+    closure: tuple[Term, ...]  # pairs: the name of a free variable, and its cell
+    defaults: Term
+    keyword_defaults: Term
+    wrapped: Term  # what `functools.wraps` pointed it at, or None
+    attributes: tuple[Term, ...]  # pairs
+
+
+class HooksEntry(NamedTuple):
+    """A table of hooks. Their ids are stored as numbers that count from zero in each file."""
+
+    numbers: tuple[int, ...]
+    hooks: tuple[Term, ...]
+
+    @classmethod
+    def of(cls, entry: Entry) -> Self:
+        _kind, numbers, *hooks = entry
+        return cls(numbers, tuple(hooks))
