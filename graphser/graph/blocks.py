@@ -6,45 +6,51 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 CHUNK = 4 << 20  # the bytes under one checksum
-ANONYMOUS = "__graphser__/"
+ANONYMOUS = "__graphser__/"  # starts the key of a block that has no name in the state_dict
 
-# The dtypes that safetensors knows: its name for each, then torch's name and the size of an element.
+
+class Dtype(NamedTuple):
+    torch_name: str
+    itemsize: int
+
+
+# The dtypes that safetensors knows, by its name for each.
 DTYPES = {
-    "F64": ("float64", 8),
-    "F32": ("float32", 4),
-    "F16": ("float16", 2),
-    "BF16": ("bfloat16", 2),
-    "F8_E4M3": ("float8_e4m3fn", 1),
-    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 1),
-    "F8_E5M2": ("float8_e5m2", 1),
-    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 1),
-    "C64": ("complex64", 8),
-    "I64": ("int64", 8),
-    "I32": ("int32", 4),
-    "I16": ("int16", 2),
-    "I8": ("int8", 1),
-    "U64": ("uint64", 8),
-    "U32": ("uint32", 4),
-    "U16": ("uint16", 2),
-    "U8": ("uint8", 1),
-    "BOOL": ("bool", 1),
+    "F64": Dtype("float64", 8),
+    "F32": Dtype("float32", 4),
+    "F16": Dtype("float16", 2),
+    "BF16": Dtype("bfloat16", 2),
+    "F8_E4M3": Dtype("float8_e4m3fn", 1),
+    "F8_E4M3FNUZ": Dtype("float8_e4m3fnuz", 1),
+    "F8_E5M2": Dtype("float8_e5m2", 1),
+    "F8_E5M2FNUZ": Dtype("float8_e5m2fnuz", 1),
+    "C64": Dtype("complex64", 8),
+    "I64": Dtype("int64", 8),
+    "I32": Dtype("int32", 4),
+    "I16": Dtype("int16", 2),
+    "I8": Dtype("int8", 1),
+    "U64": Dtype("uint64", 8),
+    "U32": Dtype("uint32", 4),
+    "U16": Dtype("uint16", 2),
+    "U8": Dtype("uint8", 1),
+    "BOOL": Dtype("bool", 1),
 }
 
 # The flags of a tensor.
 PARAMETER = 1
 REQUIRES_GRAD = 2
 PINNED = 4  # keeps its dtype and stays on the CPU, whatever the options
-CONJUGATE = 8
+CONJUGATE = 8  # torch's lazy bits: the block holds the values before conjugation or negation
 NEGATIVE = 16
 REORDERED = 32  # the block holds the values in row-major order, and the view has the strides to give them
 
 # In place of a block's index, for tensors without values.
-META = -1
-STAND_IN = -2  # an argument that the model no longer holds
+META = -1  # on the meta device
+STAND_IN = -2  # takes the place of a constructor's argument that the file does not hold
 
 
 class Block(NamedTuple):
-    """One entry of the safetensors header."""
+    """A run of bytes in a file: one entry of the safetensors header. `dtype` is a key of `DTYPES`."""
 
     key: str
     dtype: str
@@ -64,7 +70,7 @@ class View(NamedTuple):
 class TensorSpec(NamedTuple):
     """One strided tensor. Without a view it is just what its block says."""
 
-    block: int
+    block: int  # an index into `Graph.blocks`, or `META` or `STAND_IN`
     flags: int
     view: View | None
 
@@ -85,10 +91,11 @@ class Source(abc.ABC):
         """Deliver each block to its target."""
         for index, target in targets.items():
             for number, chunk in enumerate(self.chunks(index)):
+                offset = number * CHUNK
                 if isinstance(target, memoryview):
-                    target[number * CHUNK : number * CHUNK + len(chunk)] = chunk
+                    target[offset : offset + len(chunk)] = chunk
                 else:
-                    target(number * CHUNK, chunk)
+                    target(offset, chunk)
 
     def map(self) -> tuple[mmap.mmap, list[int]] | None:
         """Return a copy-on-write mapping and each block's offset in it, if this is a local file."""

@@ -20,10 +20,20 @@ class Fingerprint(NamedTuple):
 class NodeDescriptor:
     """One module: the call that constructs it, and the state that is laid over the result.
 
-    `cls` is the dotted name of its class. In `args` and `kwargs` another module is a `NodePointer`
-    and another node's parameter a `ParamPointer`. `origin` says where the call came from: it was
-    "recorded" as it happened, or "inferred" from the instance; an "assembled" node has none.
-    The other fields are internal.
+    In `args` and `kwargs`, another module appears as a `NodePointer`, and another node's parameter as a
+    `ParamPointer`. The fields that are not listed here are internal.
+
+    Attributes:
+        cls: The dotted name of the module's class.
+        args: The positional arguments of the call.
+        kwargs: The keyword arguments of the call.
+        origin: Where the call came from. It was "recorded" as it happened, or "inferred" from the
+            instance. An "assembled" node has no call, and is restored from its state alone.
+
+    Example:
+        >>> node = graphser.inspect("model.gser").nodes["fc"]
+        >>> node.cls, node.args, node.origin
+        ('torch.nn.modules.linear.Linear', (512, 10), 'inferred')
     """
 
     cls: Name
@@ -36,6 +46,7 @@ class NodeDescriptor:
     children: dict[str, Term] = field(default_factory=dict, repr=False)
     # What a recorded constructor made and the user then deleted or replaced.
     deleted: tuple[str, ...] = field(default=(), repr=False)
+    # What `skip=` left out.
     skipped: tuple[str, ...] = field(default=(), repr=False)
     # Attributes that lay in the instance's dict although its class had a property of that name.
     shadowed: tuple[str, ...] = field(default=(), repr=False)
@@ -46,15 +57,30 @@ class NodeDescriptor:
 
     def terms(self) -> Term:
         """Return everything that this node refers to, as one term."""
-        members = self.children, self.parameters, self.buffers, self.attributes
-        return self.cls, self.args, self.kwargs, *members
+        return self.cls, self.args, self.kwargs, self.children, self.parameters, self.buffers, self.attributes
 
 
 class SplitDescriptor(NodeDescriptor):
-    """A node of a `Network` that has several outputs."""
+    """A node of a `Network` that has several outputs. It has the fields of any `NodeDescriptor`.
+
+    Attributes:
+        cls: Always "graphser.network.split.Split".
+        args: The function that splits a value, the tuple of its further arguments, and the dict of its
+            keyword arguments.
+        kwargs: Under "source", a `NodePointer` to the module whose output is split, if there is one.
+        origin: As for `NodeDescriptor`.
+
+    Example:
+        >>> net = graphser.Network()
+        >>> left, right = net.split("halves", net.input("x"), 2, dim=1)
+        >>> graphser.save(net, "net.gser")
+        >>> graphser.inspect("net.gser").nodes["halves"].args
+        ('torch.tensor_split', (2,), {'dim': 1})
+    """
 
     __slots__ = ()
 
 
 def descriptor_class(cls: str) -> type[NodeDescriptor]:
+    """Return the class of descriptor for a node whose module has this dotted class name."""
     return SplitDescriptor if cls == "graphser.network.split.Split" else NodeDescriptor

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Entry = tuple[Term, ...]
 
 OBJECT_KINDS = frozenset({"object", "new", "call"})
+MAPPING_KINDS = frozenset({"dict", "ordered", "attributed", "defaultdict"})
 
 
 def entry_of(graph: "Graph", term: Term) -> Entry:
@@ -86,3 +87,25 @@ class HooksEntry(NamedTuple):
     def of(cls, entry: Entry) -> Self:
         _kind, numbers, *hooks = entry
         return cls(numbers, tuple(hooks))
+
+
+class WrappedHookEntry(NamedTuple):
+    """torch's holder for a hook of `load_state_dict`."""
+
+    kind: str  # "wrapped"
+    hook: Term
+    module: Term  # None unless the hook is given its module
+
+
+class MappingEntry(NamedTuple):
+    """A dict of any of the `MAPPING_KINDS`."""
+
+    kind: str
+    extras: tuple[Term, ...]  # the attributes of an "attributed" dict, the factory of a "defaultdict", or ()
+    pairs: tuple[Term, ...]
+
+    @classmethod
+    def of(cls, entry: Entry) -> Self:
+        kind, *fields = entry
+        unpaired = len(fields) % 2
+        return cls(kind, tuple(fields[:unpaired]), tuple(fields[unpaired:]))

@@ -1,13 +1,14 @@
 """The graph of one saved object."""
 
 import abc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphser.graph import blocks
 from graphser.graph.blocks import Block, Source, TensorSpec
 from graphser.graph.descriptors import Fingerprint, NodeDescriptor
+from graphser.graph.entries import Entry, TensorEntry, entry_of
 from graphser.graph.terms import Name, NodePointer, ParamPointer, TensorRef, Term, ValueRef, references
 
 if TYPE_CHECKING:
@@ -23,7 +24,10 @@ class TensorInfo(NamedTuple):
 
 
 class Backend(abc.ABC):
-    """Answers the two questions about a graph that take more than its data."""
+    """Answers the two questions about a graph that take more than its data.
+
+    The core implements it, so that this package imports neither the core nor torch.
+    """
 
     @abc.abstractmethod
     def untrusted(self, graph: "Graph") -> list[str]: ...
@@ -36,29 +40,40 @@ class Backend(abc.ABC):
 class Graph:
     """A saved object as data: its nodes, and values that are read on demand.
 
-    >>> graph = graphser.inspect("model.gser")
-    >>> graph.nodes["fc"].args
-    (512, 10)
+    `graphser.inspect` returns one. Making it imports nothing that the file names, and reads no tensor.
+    The fields that are not listed here are internal.
 
-    `nodes`, `metadata`, `untrusted`, `to_networkx` and `param_values` are public. The rest is internal.
+    Attributes:
+        nodes: A `NodeDescriptor` for each module and optimizer, by name. Within a saved model the names
+            are those of `named_modules()`, so the model itself is "".
+        metadata: What was given to `save` as `metadata`.
+        untrusted: The names that `load` must be told to trust.
+
+    Example:
+        >>> graph = graphser.inspect("model.gser")
+        >>> graph.nodes["fc"].args
+        (512, 10)
+        >>> graph.untrusted
+        ['my_project.models.Net']
     """
 
     nodes: dict[str, NodeDescriptor]
     metadata: dict[Any, Any]
-    root: Term
-    values: list[tuple[Term, ...]]
-    tensors: list[TensorSpec]
+    root: Term  # the saved object
+    values: list[Entry]  # what a `ValueRef` indexes
+    tensors: list[TensorSpec]  # what a `TensorRef` indexes
     blocks: list[Block]
     pools: list[tuple[int, ...]]  # blocks that lay in one storage, and come back in one
-    names: set[Name]
-    versions: dict[str, str]
+    names: set[Name]  # every class and function that the graph names
+    versions: dict[str, str]  # by package, at the time of the save
     fingerprints: dict[str, Fingerprint]  # by dotted name, for the classes outside the default table
     source: Source
     backend: Backend
     live: Mapping[Name, Any] = field(default_factory=dict)  # in `rebuild`: what each name stands for
 
     def __repr__(self) -> str:
-        return f"<Graph of {len(self.nodes)} nodes and {sum(b.nbytes for b in self.blocks):,} bytes>"
+        nbytes = sum(block.nbytes for block in self.blocks)
+        return f"<Graph of {len(self.nodes)} nodes and {nbytes:,} bytes>"
 
     @property
     def untrusted(self) -> list[str]:
@@ -66,11 +81,28 @@ class Graph:
         return self.backend.untrusted(self)
 
     def param_values(self) -> Mapping[str, dict[str, Any]]:
-        """Return `{node: {name: tensor}}` for parameters and buffers. A node is read when it is asked for."""
+        """Give the values of the parameters and buffers, without building the model.
+
+        Returns:
+            A mapping `{node: {name: tensor}}`. A node's tensors are read each time that it is looked up.
+
+        Example:
+            >>> graph.param_values()["fc"]["weight"].shape
+            torch.Size([10, 512])
+        """
         return self.backend.param_values(self)
 
     def to_networkx(self) -> "networkx.DiGraph":
-        """Return the nodes, with an edge from whatever is pointed to, to the node that holds it."""
+        """Give the nodes, and which of them refers to which, as a networkx graph.
+
+        Returns:
+            A directed graph of the nodes' names, with an edge from each node to every node that points to
+            it or to one of its parameters. Nodes have the attributes `cls`, `origin` and `descriptor`.
+
+        Example:
+            >>> list(graph.to_networkx().successors("fc"))
+            ['']
+        """
         import networkx
 
         view = networkx.DiGraph()
@@ -88,8 +120,13 @@ def pointees(graph: Graph, name: str) -> list[str]:
 
 
 def within(graph: Graph, term: Term, seen: set[int] | None = None) -> Iterator[Term]:
-    """Yield the references in a term and in the values that it holds. Pointers are not followed."""
-    pending, seen = [term], set() if seen is None else seen
+    """Yield the references in a term and in the values that it holds. Pointers are not followed.
+
+    Each value is visited once, and its index is added to `seen`, which several calls may share.
+    """
+    if seen is None:
+        seen = set()
+    pending = [term]
     while pending:
         for found in references(pending.pop()):
             if type(found) is ValueRef:
@@ -100,27 +137,39 @@ def within(graph: Graph, term: Term, seen: set[int] | None = None) -> Iterator[T
             yield found
 
 
-def called_names(graph: Graph, indices: Any) -> set[Name]:
-    """Return the names that these values call in order to be rebuilt."""
-    entries = (graph.values[index] for index in indices)
-    return {entry[1] for entry in entries if entry[0] in ("call", "new") and type(entry[1]) is Name}
+def called_names(graph: Graph, indices: Iterable[int]) -> set[Name]:
+    """Return the names that are called with a file's arguments in order to rebuild these values."""
+    names = set()
+    for index in indices:
+        entry = graph.values[index]
+        if entry[0] in ("call", "new"):
+            builder = entry[
+                1
+            ]  # not through `ObjectEntry`: an audit must also read an entry of another length
+            if type(builder) is Name:
+                names.add(builder)
+    return names
 
 
 def owned(graph: Graph, term: Term) -> Term:
-    """Follow a `ParamPointer` to the term of its parameter."""
-    return graph.nodes[term.target_id].parameters[term.param_name] if type(term) is ParamPointer else term
+    """Follow a `ParamPointer` to the term of its parameter. Any other term is returned as it is."""
+    if type(term) is ParamPointer:
+        return graph.nodes[term.target_id].parameters[term.param_name]
+    return term
 
 
 def tensor_info(graph: Graph, term: Term) -> TensorInfo | None:
     """Describe the tensor that a term stands for, or return None if it is something else."""
     term = owned(graph, term)
     if type(term) is TensorRef:
-        index, flags, view = graph.tensors[term]
-        trains = bool(flags & blocks.REQUIRES_GRAD)
-        if view is not None:
-            return TensorInfo(view.dtype, view.shape, trains)
-        return TensorInfo(blocks.DTYPES[graph.blocks[index].dtype][0], graph.blocks[index].shape, trains)
-    if type(term) is ValueRef and graph.values[term][0] == "tensor":
-        _, dtype, shape, trains, *_ = graph.values[term]
-        return TensorInfo(dtype, shape, trains)
+        spec = graph.tensors[term]
+        requires_grad = bool(spec.flags & blocks.REQUIRES_GRAD)
+        if spec.view is not None:
+            return TensorInfo(spec.view.dtype, spec.view.shape, requires_grad)
+        block = graph.blocks[spec.block]
+        return TensorInfo(blocks.DTYPES[block.dtype].torch_name, block.shape, requires_grad)
+    entry = entry_of(graph, term)
+    if entry[0] == "tensor":
+        tensor = TensorEntry(*entry)
+        return TensorInfo(tensor.dtype, tensor.shape, tensor.requires_grad)
     return None

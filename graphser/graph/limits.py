@@ -6,10 +6,16 @@ MAX_NESTING = 1_000  # values within values
 MAX_INLINE = 24  # levels of containers written in place; deeper ones go to the table of values
 MAX_DIMENSIONS = 64  # of a tensor
 MAX_UNSTORED = 1_000_000  # items that a value may have beyond those stored, if load has to go through it
-MEMBERS_ALLOWED, MEMBERS_PER_BYTE = 1_000_000, 20  # attributes of all nodes; equal nodes store theirs once
+
+# The attributes of all nodes together. Equal nodes store theirs once, so a small file could claim very many.
+MEMBERS_ALLOWED = 1_000_000
+MEMBERS_PER_BYTE = 20
 
 # What constructors may spend in one load: a fixed amount, and more for each byte of values that the
 # file holds, or for each of its items, which are its nodes and its stored tensors.
-BYTES_ALLOWED, BYTES_PER_BYTE = 256 << 20, 16
-CALLS_ALLOWED, CALLS_PER_ITEM = 20_000, 500  # of torch
-STEPS_ALLOWED, STEPS_PER_ITEM = 1_000_000, 20_000  # of Python
+BYTES_ALLOWED = 256 << 20
+BYTES_PER_BYTE = 16
+CALLS_ALLOWED = 20_000  # of torch
+CALLS_PER_ITEM = 500
+STEPS_ALLOWED = 1_000_000  # of Python
+STEPS_PER_ITEM = 20_000

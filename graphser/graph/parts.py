@@ -4,8 +4,9 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from graphser.errors import RestoreError, suggest
+from graphser.graph.entries import MAPPING_KINDS, MappingEntry, entry_of, pairs_of
 from graphser.graph.graph import Graph, called_names, owned, within
-from graphser.graph.terms import ATOMS, Name, NodePointer, ParamPointer, TensorRef, Term, ValueRef
+from graphser.graph.terms import ATOMS, Name, NodePointer, ParamPointer, TensorRef, Term
 
 
 class Part(NamedTuple):
@@ -14,7 +15,7 @@ class Part(NamedTuple):
     root: Term
     nodes: list[str]
     names: set[Name]
-    called: set[Name]
+    called: set[Name]  # those of the names that are called to rebuild a value
     blocks: Iterable[int]
 
 
@@ -24,7 +25,10 @@ def whole(graph: Graph) -> Part:
 
 
 def reachable(graph: Graph, root: Term) -> Part:
-    nodes, names, blocks = set(), set(), set()
+    """Return the part that a term leads to, through values and pointers."""
+    nodes: set[str] = set()
+    names: set[Name] = set()
+    blocks: set[int] = set()
     values: set[int] = set()
     pending = [root]
     while pending:
@@ -46,11 +50,14 @@ def entries(graph: Graph) -> dict[Any, Term]:
     """Return the terms of a saved dict, list or tuple by key, and nothing for another object."""
     if type(graph.root) is tuple:
         return dict(enumerate(graph.root))
-    kind, *fields = graph.values[graph.root] if type(graph.root) is ValueRef else [None]
-    if kind in ("dict", "ordered", "attributed", "defaultdict"):
-        fields = fields[len(fields) % 2 :]
-        return {key: term for key, term in zip(fields[::2], fields[1::2]) if type(key) in ATOMS}
-    return dict(enumerate(fields)) if kind == "list" else {}
+    entry = entry_of(graph, graph.root)
+    kind, *fields = entry
+    if kind in MAPPING_KINDS:
+        pairs = pairs_of(MappingEntry.of(entry).pairs)
+        return {key: term for key, term in pairs if type(key) in ATOMS}
+    if kind == "list":
+        return dict(enumerate(fields))
+    return {}
 
 
 def select(graph: Graph, only: Hashable | list[Hashable] | None) -> Part:
@@ -60,9 +67,12 @@ def select(graph: Graph, only: Hashable | list[Hashable] | None) -> Part:
     known = entries(graph)
     if not known:
         raise RestoreError("only= picks entries of a saved dict or list, and this file holds neither.")
-    several = isinstance(only, list | tuple)
-    keys = only if isinstance(only, list | tuple) else [only]
-    for key in keys:
+
+    def term_for(key: Any) -> Term:
         if key not in known:
             raise RestoreError(f"The file has no entry {key!r}. {suggest(str(key), map(str, known))}")
-    return reachable(graph, {key: known[key] for key in keys} if several else known[only])
+        return known[key]
+
+    if isinstance(only, list | tuple):
+        return reachable(graph, {key: term_for(key) for key in only})
+    return reachable(graph, term_for(only))

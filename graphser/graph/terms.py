@@ -1,7 +1,14 @@
 """Terms: the stored form of a value.
 
-A term is an atom, a tuple of terms, or one of the references below. Constructor arguments and
-metadata may also hold lists and dicts in place.
+A term is one of these:
+
+- an atom: None, a bool, an int, a float or a str; or short bytes
+- a tuple of terms
+- a reference: a `Name`, `NodePointer`, `ParamPointer`, `TensorRef` or `ValueRef`
+- only in constructor arguments and metadata: a list or dict of terms, held in place
+
+`Name` is a subclass of str, and the two refs are subclasses of int. So tell terms apart with
+`type(term) is ...`, never with `isinstance`.
 """
 
 from collections import OrderedDict
@@ -9,6 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
+# Not a union: which term a field holds follows from its place in a file, which a type checker cannot see.
 Term = Any
 ATOMS = frozenset({type(None), bool, int, float, str})
 
@@ -21,7 +29,8 @@ class Name(str):
 
     def __new__(cls, module: str, qualname: str) -> Self:
         self = super().__new__(cls, f"{module}.{qualname}")
-        self.module, self.qualname = module, qualname
+        self.module = module
+        self.qualname = qualname
         return self
 
     def __getnewargs__(self) -> tuple[str, str]:  # type: ignore[override]
@@ -34,14 +43,37 @@ class Name(str):
 
 @dataclass(frozen=True, slots=True)
 class NodePointer:
-    """Stands for the module of another node."""
+    """Refers to the module of another node, as an argument or a member of a node.
+
+    Attributes:
+        target_id: The name of that node, which is its key in `Graph.nodes`.
+
+    Example:
+        >>> graph = graphser.inspect("sequential.gser")
+        >>> pointer = graph.nodes[""].args[0]
+        >>> pointer
+        NodePointer(target_id='0')
+        >>> graph.nodes[pointer.target_id].cls
+        'torch.nn.modules.linear.Linear'
+    """
 
     target_id: str
 
 
 @dataclass(frozen=True, slots=True)
 class ParamPointer:
-    """Stands for a parameter of a node."""
+    """Refers to a parameter that a node owns. The first node that registers a parameter owns it.
+
+    Attributes:
+        target_id: The name of the owner, which is its key in `Graph.nodes`.
+        param_name: The name of the parameter in the owner.
+
+    Example:
+        >>> pointer = graph.nodes["decoder"].args[0]  # it was built as Decoder(encoder.weight)
+        >>> pointer
+        ParamPointer(target_id='encoder', param_name='weight')
+        >>> weight = graph.param_values()[pointer.target_id][pointer.param_name]
+    """
 
     target_id: str
     param_name: str
@@ -70,7 +102,7 @@ def is_dunder(name: str) -> bool:
 
 
 def references(term: Term) -> Iterator[Term]:
-    """Yield the names, pointers and indices that a term holds in place."""
+    """Yield the references that a term holds in place, in order. None of them is followed."""
     pending = [term]
     while pending:
         term = pending.pop()

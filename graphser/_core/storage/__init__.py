@@ -1,1 +1,9 @@
-"""A graph and its raw bytes, to and from a file. Nothing here needs torch."""
+"""A graph and its raw bytes, to and from a file. Nothing here needs torch.
+
+From the outside in:
+
+- `locations` opens a path, URL or stream, with `atomic`, `remote` and `save_order` to help.
+- `writer` and `reader` move the blocks and their checksums. `foreign` explains a file of another format.
+- `header` is the safetensors header, which carries the packed graph.
+- `wire` packs and unpacks the graph, and `validation` checks what was unpacked.
+"""

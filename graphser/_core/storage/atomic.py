@@ -8,18 +8,24 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
-_LARGE = 32 << 20
+from graphser._core.storage.threads import can_use_threads
+
+_LARGE = 32 << 20  # bytes from which a file's space is reserved, and it is flushed while it is written
+_FLUSH_INTERVAL = 0.02  # seconds
+_BUFFER_SIZE = 1 << 18
 
 
 @contextlib.contextmanager
 def replacing_file(path: str, *, durable: bool, at_least: int = 0) -> Iterator[IO[bytes]]:
     """Yield a new file beside `path`, and rename it to `path` if the block succeeds.
 
-    Links are followed. `at_least` is a number of bytes that will certainly be written.
+    Links are followed. With `durable`, the file and the rename are on the disk when the block has ended.
+    `at_least` is a number of bytes that will certainly be written.
     """
     path = os.path.realpath(path)
     folder = os.path.dirname(path)
-    temporary = os.path.join(folder, f".{os.path.basename(path)[:40]}.{os.urandom(8).hex()}.tmp")
+    stem = os.path.basename(path)[:40]  # the whole name may be as long as a name can be
+    temporary = os.path.join(folder, f".{stem}.{os.urandom(8).hex()}.tmp")
     try:
         old = os.stat(path)
     except FileNotFoundError:
@@ -30,10 +36,14 @@ def replacing_file(path: str, *, durable: bool, at_least: int = 0) -> Iterator[I
         return os.open(name, flags, mode)
 
     try:
-        with open(temporary, "xb", buffering=1 << 18, opener=create) as file:
+        with open(temporary, "xb", buffering=_BUFFER_SIZE, opener=create) as file:
             if old is not None:
-                _inherit(temporary, old)
-            with _prepared(file.fileno(), at_least, durable):
+                _inherit_permissions(temporary, old)
+            large = at_least >= _LARGE
+            if large:
+                _reserve_space(file.fileno(), at_least)
+            flush_early = large and durable and can_use_threads()
+            with _flushing_meanwhile(file.fileno()) if flush_early else contextlib.nullcontext():
                 yield file
             file.flush()
             if durable:
@@ -47,19 +57,19 @@ def replacing_file(path: str, *, durable: bool, at_least: int = 0) -> Iterator[I
         sync_folder(folder)
 
 
-@contextlib.contextmanager
-def _prepared(descriptor: int, nbytes: int, durable: bool) -> Iterator[None]:
-    """Reserve a large file's space at once, and keep the disk busy while the rest is being written."""
-    if nbytes >= _LARGE and hasattr(os, "posix_fallocate"):
+def _reserve_space(descriptor: int, nbytes: int) -> None:
+    if hasattr(os, "posix_fallocate"):
         with contextlib.suppress(OSError):  # not every file system can, and writing tells of a full disk
             os.posix_fallocate(descriptor, 0, nbytes)
-    if nbytes < _LARGE or not durable or not threading.main_thread().is_alive():  # no thread starts at exit
-        yield
-        return
+
+
+@contextlib.contextmanager
+def _flushing_meanwhile(descriptor: int) -> Iterator[None]:
+    """Keep the disk busy while a file is being written, so that little is left for the last flush."""
     written = threading.Event()
 
     def flush() -> None:
-        while not written.wait(0.02):
+        while not written.wait(_FLUSH_INTERVAL):
             os.fsync(descriptor)
 
     with ThreadPoolExecutor(1) as pool:
@@ -71,9 +81,10 @@ def _prepared(descriptor: int, nbytes: int, durable: bool) -> Iterator[None]:
         flushing.result()  # the system reports a failed flush only once
 
 
-def _inherit(path: str, old: os.stat_result) -> None:
+def _inherit_permissions(path: str, old: os.stat_result) -> None:
     """Give a file the group, owner and mode of the old one, as far as this user and file system may."""
     if hasattr(os, "chown"):
+        # One at a time: a user may be allowed to set the group, but not the owner.
         for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
             with contextlib.suppress(OSError):
                 os.chown(path, owner, group)

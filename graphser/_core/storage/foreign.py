@@ -1,6 +1,8 @@
 """Says what a file is when it is not a graphser file."""
 
-from graphser._core.storage.header import OPENING, damaged
+import codecs
+
+from graphser._core.storage.header import LENGTH_SIZE, OPENING, damaged
 from graphser.errors import FormatError
 
 _FROM_TORCH = (
@@ -22,10 +24,10 @@ def explain_foreign(start: bytes, label: str) -> FormatError:
     """Return the error for a file that opens with these bytes."""
     if not start:
         return FormatError(f"{label} is empty. Save, copy or download it again.")
-    text = start[8 : 8 + len(OPENING)]
-    if text and (OPENING.startswith(text) or sum(a == b for a, b in zip(text, OPENING)) >= len(OPENING) - 2):
+    text = start[LENGTH_SIZE : LENGTH_SIZE + len(OPENING)]
+    if _resembles_opening(text):
         return damaged(label, "the start of its header is broken or cut short")
-    if text.startswith(b"{") and start[4:8] == bytes(4):
+    if text.startswith(b"{") and start[4:8] == bytes(4):  # JSON, after a length below 4 GiB
         return FormatError(
             f"{label} is a plain safetensors file: it has weights, but no graph at the start of its header. "
             "Build the model, fill it with safetensors.torch.load_file, and write it with graphser.save."
@@ -33,9 +35,17 @@ def explain_foreign(start: bytes, label: str) -> FormatError:
     for signature, message in _SIGNATURES:
         if start.startswith(signature):
             return FormatError(f"{label} {message}")
-    if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
+    if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"<"):
         return FormatError(
             f"{label} is an HTML or XML page, probably an error or log-in page from a download. "
             "Open it to see, and download the model from its direct link."
         )
     return FormatError(f"{label} is not a graphser file. Pass a file that graphser.save wrote.")
+
+
+def _resembles_opening(text: bytes) -> bool:
+    """Tell whether a text is the opening of a graphser header, cut short or with up to two wrong bytes."""
+    if not text:
+        return False
+    matching = sum(found == expected for found, expected in zip(text, OPENING))
+    return OPENING.startswith(text) or matching >= len(OPENING) - 2

@@ -1,4 +1,14 @@
-"""The safetensors header, with the graph and the checksums under its one metadata key."""
+"""The safetensors header, with the graph and the checksums under its one metadata key.
+
+A file is laid out as follows:
+
+    length    8 bytes: that of the header, little-endian
+    header    {"__metadata__":{"graphser":"ENVELOPE"},"fc.weight":{...},...}, padded with spaces
+    data      the blocks, without gaps
+
+The envelope is the base64 of a msgpack map: a digest of the rest of the header, the format's version, the
+checksums of the data, and the packed graph.
+"""
 
 import base64
 import json
@@ -15,11 +25,13 @@ from graphser.graph.limits import MAX_DIMENSIONS, MAX_HEADER
 
 FORMAT = 1
 ALIGNMENT = 64
-SUM = 8  # bytes in a checksum
+LENGTH_SIZE = 8  # bytes that give the header's length
+CHECKSUM_SIZE = 8
 OPENING = b'{"__metadata__":{"graphser":"'
 
-# The metadata opens a msgpack map of four with the digest of all that follows it in the header.
-# With the digest that is 18 bytes, which base64 turns into 24 characters of their own.
+# How the envelope starts: a map of four, the key "digest", and the announcement of 8 bytes. With the
+# digest that is 18 bytes, which base64 turns into 24 characters of their own. So the digest can be
+# checked before anything is parsed.
 _DIGEST_KEY = b"\x84\xa6digest\xc4\x08"
 _DIGESTED_FROM = len(OPENING) + 24
 
@@ -34,42 +46,52 @@ class Header(NamedTuple):
 
 
 def chunk_count(block: Block) -> int:
-    return -(-block.nbytes // CHUNK)
+    return (block.nbytes + CHUNK - 1) // CHUNK
 
 
 def layout(blocks: list[Block]) -> list[int]:
-    """Order the blocks so that each is aligned although there are no gaps: sizes that divide best first."""
+    """Return the indices of the blocks in the order of their data.
+
+    safetensors allows no gaps. Blocks whose sizes divide best come first, so that each is aligned anyway.
+    """
     keys = [-math.gcd(block.nbytes, ALIGNMENT) for block in blocks]
     return sorted(range(len(blocks)), key=keys.__getitem__)
 
 
 def table(blocks: list[Block], order: list[int]) -> bytes:
-    """Return the JSON that follows the metadata."""
-    entries, start = [""] * len(blocks), 0
-    shapes = {shape: ",".join(map(str, shape)) for shape in {block.shape for block in blocks}}
+    """Return the JSON that follows the envelope: an entry for each block, whose data lies in this order.
+
+    It is written by hand, which spares a dict for each block.
+    """
+    shapes = {block.shape for block in blocks}
+    shape_texts = {shape: ",".join(map(str, shape)) for shape in shapes}
     quote = json.encoder.encode_basestring_ascii
+    entries = [""] * len(blocks)
+    start = 0
     for index in order:
         key, dtype, shape, nbytes = blocks[index]
         entries[index] = (
-            f',{quote(key)}:{{"dtype":"{dtype}","shape":[{shapes[shape]}],'
+            f',{quote(key)}:{{"dtype":"{dtype}","shape":[{shape_texts[shape]}],'
             f'"data_offsets":[{start},{start + nbytes}]}}'
         )
         start += nbytes
-    return f'"}}{"".join(entries)}}}'.encode()
+    end_of_metadata = '"}'
+    return (end_of_metadata + "".join(entries) + "}").encode()
 
 
 def render(graph: bytes, table: bytes, checksums: bytes) -> bytes:
     """Return all that precedes the data. Its length does not depend on the checksums' values."""
-    rest = msgpack.packb({"format": FORMAT, "checksums": checksums, "graph": graph})[1:]
-    tail = base64.b64encode(rest) + table
-    tail += b" " * (-(8 + _DIGESTED_FROM + len(tail)) % ALIGNMENT)
+    envelope = msgpack.packb({"format": FORMAT, "checksums": checksums, "graph": graph})
+    tail = base64.b64encode(envelope[1:]) + table  # the map is opened by `_DIGEST_KEY` instead
+    padding = -(LENGTH_SIZE + _DIGESTED_FROM + len(tail)) % ALIGNMENT
+    tail += b" " * padding
     size = _DIGESTED_FROM + len(tail)
     if size > MAX_HEADER:
         raise SaveError(
             f"The description of this model takes {size:,} bytes, and a file's header holds {MAX_HEADER:,}. "
             "Keep long lists and texts in tensors, arrays or bytes, or leave them out with skip=."
         )
-    return b"".join([size.to_bytes(8, "little"), OPENING, _opening_digest(tail), tail])
+    return b"".join([size.to_bytes(LENGTH_SIZE, "little"), OPENING, _opening_digest(tail), tail])
 
 
 def _opening_digest(tail: bytes | memoryview) -> bytes:
@@ -78,45 +100,61 @@ def _opening_digest(tail: bytes | memoryview) -> bytes:
 
 def parse(text: bytes, label: str) -> Header:
     """Verify and parse a header that starts with `OPENING`."""
-    if text[len(OPENING) : _DIGESTED_FROM] != _opening_digest(memoryview(text)[_DIGESTED_FROM:]):
+    stored_digest = text[len(OPENING) : _DIGESTED_FROM]
+    if stored_digest != _opening_digest(memoryview(text)[_DIGESTED_FROM:]):
         raise damaged(label, "its header does not match its checksum")
     try:
         entries = json.loads(text)
-        fields = msgpack.unpackb(base64.b64decode(entries.pop("__metadata__")["graphser"]))
-        if fields["format"] > FORMAT:
+        metadata = entries.pop("__metadata__")
+        envelope = msgpack.unpackb(base64.b64decode(metadata["graphser"]))
+        if envelope["format"] > FORMAT:
             raise FormatError(
-                f"{label} has format version {fields['format']}, and this graphser reads up to {FORMAT}. "
+                f"{label} has format version {envelope['format']}, and this graphser reads up to {FORMAT}. "
                 "It was written by a newer release: upgrade graphser."
             )
-        header = Header(fields["graph"], *_blocks(entries), fields["checksums"])
+        graph = envelope["graph"]
+        blocks, offsets = _parse_blocks(entries)
+        _check_offsets(blocks, offsets)
+        header = Header(graph, blocks, offsets, envelope["checksums"])
         chunks = sum(map(chunk_count, header.blocks))
-        if type(header.checksums) is not bytes or len(header.checksums) != SUM * chunks:
+        if type(header.checksums) is not bytes or len(header.checksums) != CHECKSUM_SIZE * chunks:
             raise ValueError("the checksums do not fit the tensors")
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise damaged(label, f"its header is malformed ({error})") from error
     return header
 
 
-def _blocks(entries: dict[str, dict]) -> tuple[list[Block], list[int]]:
-    blocks, offsets = [], []
-    sizes: dict[tuple[str, tuple[int, ...]], int] = {}
+def _parse_blocks(entries: dict[str, dict]) -> tuple[list[Block], list[int]]:
+    """Return the blocks that the entries of a header describe, and where each starts."""
+    blocks = []
+    offsets = []
+    sizes: dict[tuple[str, tuple[int, ...]], int] = {}  # many blocks are alike, and need only one check
     for key, entry in entries.items():
-        kind = entry["dtype"], tuple(entry["shape"])
-        if kind not in sizes:
-            if not all(type(n) is int and 0 <= n < 2**63 for n in kind[1]) or len(kind[1]) > MAX_DIMENSIONS:
+        dtype = entry["dtype"]
+        shape = tuple(entry["shape"])
+        nbytes = sizes.get((dtype, shape))
+        if nbytes is None:
+            if (
+                not all(type(size) is int and 0 <= size < 2**63 for size in shape)
+                or len(shape) > MAX_DIMENSIONS
+            ):
                 raise ValueError(f"{key!r} has a bad shape")
-            sizes[kind] = math.prod(kind[1]) * DTYPES[kind[0]][1]
+            nbytes = sizes[dtype, shape] = math.prod(shape) * DTYPES[dtype].itemsize
         start, end = entry["data_offsets"]
-        if type(start) is not int or end - start != sizes[kind]:
+        if type(start) is not int or end - start != nbytes:
             raise ValueError(f"the size of {key!r} does not fit its shape")
-        blocks.append(Block(key, *kind, sizes[kind]))
+        blocks.append(Block(key, dtype, shape, nbytes))
         offsets.append(start)
+    return blocks, offsets
+
+
+def _check_offsets(blocks: list[Block], offsets: list[int]) -> None:
+    """Check that the blocks lie just where `layout` puts them, so that none overlaps or is misaligned."""
     position = 0
     for index in layout(blocks):
         if offsets[index] != position:
             raise ValueError(f"{blocks[index].key!r} is out of place")
         position += blocks[index].nbytes
-    return blocks, offsets
 
 
 def damaged(label: str, how: str) -> FormatError:

@@ -1,10 +1,9 @@
 """The places that a graph is written to and read from: paths, URLs and binary files."""
 
 import contextlib
-import functools
 import io
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any
 
 from graphser._core.storage import reader, remote, writer
@@ -25,7 +24,7 @@ def store_graph(
             with remote.uploading(target, storage_options) as file:
                 writer.write(graph, file, rewritable=False)
         elif isinstance(target, str | os.PathLike):
-            _store_at(graph, os.path.expanduser(target), durable)
+            _store_at_path(graph, os.path.expanduser(target), durable)
         elif hasattr(target, "write") and not isinstance(target, io.TextIOBase):
             # Other files may claim to seek and yet only append, as gzip's and those opened with "a" do.
             writer.write(graph, target, rewritable=type(target) is io.BytesIO)
@@ -38,7 +37,7 @@ def store_graph(
         raise SaveError(f"Cannot write {_label(target)}: {error.strerror or error}.") from error
 
 
-def _store_at(graph: Graph, path: str, durable: bool) -> None:
+def _store_at_path(graph: Graph, path: str, durable: bool) -> None:
     if os.path.isdir(path) or not os.path.basename(path):
         raise SaveError(f"{path!r} is a folder. Give the name of a file, such as model.gser.")
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device cannot be replaced
@@ -48,7 +47,8 @@ def _store_at(graph: Graph, path: str, durable: bool) -> None:
     folder = os.path.dirname(os.path.realpath(path))
     if not os.path.isdir(folder):
         raise SaveError(f"Cannot write {path!r}: the folder {folder!r} does not exist. Create it first.")
-    with replacing_file(path, durable=durable, at_least=sum(block.nbytes for block in graph.blocks)) as file:
+    data_size = sum(block.nbytes for block in graph.blocks)
+    with replacing_file(path, durable=durable, at_least=data_size) as file:
         writer.write(graph, file, rewritable=True)
 
 
@@ -62,15 +62,17 @@ def open_graph(source: Location, storage_options: dict[str, Any] | None = None) 
     if not isinstance(source, str | os.PathLike):
         yield _from_stream(source)
         return
-    source = remote.local_path(source)
-    label, local = _label(source), not remote.is_url(source)
-    open_again: Callable[[], Any] = (
-        functools.partial(_open, os.path.abspath(os.path.expanduser(source)), label)
-        if local
-        else functools.partial(remote.RemoteFile, source, storage_options)
-    )
+    location = remote.local_path(source)
+    label = _label(location)
+    local = not remote.is_url(location)
+    if local:
+        location = os.path.abspath(os.path.expanduser(location))  # the working directory may change meanwhile
+
+    def open_again() -> Any:
+        return _open_path(location, label) if local else remote.RemoteFile(location, storage_options)
+
     with open_again() as file:
-        if not file.seekable():
+        if not file.seekable():  # a pipe
             yield graph_from_bytes(file.read(), label)
             return
 
@@ -94,6 +96,7 @@ def graph_from_bytes(data: bytes | bytearray | memoryview, label: str = "The dat
 
 
 def _from_stream(file: Any) -> Graph:
+    """Read a graph from the position of a file that the caller has opened, and will close."""
     if not hasattr(file, "read") or isinstance(file, io.TextIOBase):
         raise FormatError(
             f"Cannot load from a {type(file).__name__}. "
@@ -117,7 +120,7 @@ def _from_stream(file: Any) -> Graph:
     return reader.read(file, label, opener, local=False, alone=False)
 
 
-def _open(path: str, label: str) -> IO[bytes]:
+def _open_path(path: str, label: str) -> IO[bytes]:
     if os.path.isdir(path):
         raise FormatError(
             f"{label} is a folder. Give the path of a file that graphser.save wrote. "
@@ -130,6 +133,7 @@ def _open(path: str, label: str) -> IO[bytes]:
 
 
 def _label(location: Any) -> str:
+    """Return what error messages call a location."""
     name = location if isinstance(location, str | os.PathLike) else getattr(location, "name", None)
     if not isinstance(name, str | os.PathLike):
         return "the stream"

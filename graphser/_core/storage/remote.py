@@ -13,9 +13,10 @@ from graphser.graph import CHUNK
 
 Options = dict[str, Any] | None
 
-_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
+_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")  # fsspec chains protocols, as in simplecache::s3://
 _LOGIN = re.compile(r"(?<=://)([^/\s]*|[^/:\s]*:(?!\d+/)\S*)@")  # a password may hold a slash
 _QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]*")
+# For each protocol, the extra of graphser that installs its driver.
 _EXTRAS = {"s3": "s3", "s3a": "s3", "http": "remote", "https": "remote"}
 
 
@@ -32,7 +33,8 @@ def local_path(location: Any) -> Any:
     """Return the path that a `file://` URL stands for, and any other location as it is."""
     if not (isinstance(location, str) and location.startswith("file://")):
         return location
-    return _file_system(location, None)[1]
+    _system, path = _file_system(location, None)
+    return path
 
 
 @contextlib.contextmanager
@@ -45,7 +47,8 @@ def uploading(url: str, options: Options) -> Iterator[IO[bytes]]:
         system, path = _file_system(url, {**(options or {}), "skip_instance_cache": True})
         with system.transaction, system.open(path, "wb") as file:
             yield file
-        _file_system(url, options)[0].invalidate_cache(path)
+        shared_system, _path = _file_system(url, options)
+        shared_system.invalidate_cache(path)
 
 
 def remove_url(url: str, options: Options) -> None:
@@ -55,12 +58,16 @@ def remove_url(url: str, options: Options) -> None:
 
 
 class RemoteFile(io.RawIOBase):
-    """Fetches just the bytes that are read. From a server without ranges, it keeps those before them too."""
+    """An object at a URL as a seekable file, which fetches just the bytes that are read.
+
+    From a server without ranges, it downloads all up to those bytes into a temporary file.
+    """
 
     def __init__(self, url: str, options: Options) -> None:
-        self._url, self._position = url, 0
+        self._url = url
+        self._position = 0
         self._stack = contextlib.ExitStack()
-        self._received: IO[bytes] | None = None
+        self._received: IO[bytes] | None = None  # that temporary file, once it is needed
         with _explained(FormatError, "read", url):
             self._system, self._path = _file_system(url, options)
             self._system.invalidate_cache(self._path)  # another process may have replaced the object
@@ -77,7 +84,8 @@ class RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def read(self, size: int = -1) -> bytes:
@@ -107,12 +115,16 @@ class RemoteFile(io.RawIOBase):
             self._file = self._stack.enter_context(self._system.open(self._path, "rb", block_size=0))
             self._received = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._received.seek(0, os.SEEK_END)
-        while (end is None or self._received.tell() < end) and (data := self._file.read(CHUNK)):
+        while end is None or self._received.tell() < end:
+            data = self._file.read(CHUNK)
+            if not data:
+                break
             self._received.write(data)
         return self._received
 
 
 def _file_system(url: str, options: Options) -> tuple[Any, str]:
+    """Return the file system for a URL, and the path within it."""
     from fsspec.core import url_to_fs
 
     return url_to_fs(url, **(options or {}))
@@ -120,7 +132,10 @@ def _file_system(url: str, options: Options) -> tuple[Any, str]:
 
 @contextlib.contextmanager
 def _explained(kind: type[GraphserError], verb: str, url: str) -> Iterator[None]:
-    """Each file system has errors of its own. They may quote the whole URL, so they are not chained."""
+    """Turn any error of a file system into one of graphser's, without the URL's secrets.
+
+    The original may quote the whole URL, so it is not chained.
+    """
     try:
         yield
     except GraphserError:
@@ -134,10 +149,12 @@ def _explained(kind: type[GraphserError], verb: str, url: str) -> Iterator[None]
 
 
 def _reason(error: BaseException, url: str) -> str:
+    """Say what went wrong, and what to do about it."""
     if isinstance(error, ImportError):
         protocols = re.findall(r"(\w+)(?=::|://)", url)
-        if extra := next((_EXTRAS[name] for name in protocols if name in _EXTRAS), None):
-            return f"a package is missing. Install it with: pip install 'graphser[{extra}]'"
+        for protocol in protocols:
+            if protocol in _EXTRAS:
+                return f"a package is missing. Install it with: pip install 'graphser[{_EXTRAS[protocol]}]'"
         return (
             f"a package is missing. Install 'graphser[remote]' and the driver that fsspec asks for: {error}"
         )

@@ -11,38 +11,44 @@ from concurrent.futures import Future
 from typing import Any
 
 from graphser._core.storage import remote
+from graphser._core.storage.threads import can_use_threads
 
 _lock = threading.Lock()
-_last: dict[Hashable, threading.Thread] = {}  # for each target, the write that was asked for last
+_last_write: dict[Hashable, threading.Thread] = {}  # by target; each waits for the one before it
 
 
 def save_in_order(target: Any, write: Callable[[], None]) -> Future[None]:
-    """Call `write` on a new thread, once the earlier writes to this target have ended."""
-    key = _key(target)
+    """Call `write` on a new thread, once the earlier writes to this target have ended.
+
+    If no thread can be started, the write is done before this returns.
+    """
+    key = _target_key(target)
     future: Future[None] = Future()
 
     def run(previous: threading.Thread | None) -> None:
         if previous:
             previous.join()
         try:
-            _settle(future, write)
+            _run_into(future, write)
         finally:
             with _lock:
-                if _last.get(key) is threading.current_thread():
-                    del _last[key]
+                if _last_write.get(key) is threading.current_thread():
+                    del _last_write[key]
 
     with _lock, contextlib.suppress(RuntimeError):  # no thread can be started
-        if threading.main_thread().is_alive():  # otherwise nothing would wait for it
-            thread = threading.Thread(target=run, args=(_last.get(key),), name="graphser-save", daemon=False)
+        if can_use_threads():
+            previous = _last_write.get(key)
+            thread = threading.Thread(target=run, args=(previous,), name="graphser-save", daemon=False)
             thread.start()
-            _last[key] = thread
+            _last_write[key] = thread
             return future
     wait_for_saves(target)
-    _settle(future, write)
+    _run_into(future, write)
     return future
 
 
-def _settle(future: Future[None], write: Callable[[], None]) -> None:
+def _run_into(future: Future[None], write: Callable[[], None]) -> None:
+    """Call `write`, unless the future is cancelled, and give the future its outcome."""
     if not future.set_running_or_notify_cancel():
         return
     try:
@@ -57,22 +63,26 @@ def _settle(future: Future[None], write: Callable[[], None]) -> None:
 
 def wait_for_saves(target: Any) -> None:
     """Return once no earlier write is going to replace this target."""
-    thread = _last.get(_key(target)) if _last else None
-    if thread and threading.current_thread().name != thread.name:  # a Future's callback runs within a turn
+    if not _last_write:  # spares an ordinary save or load the look-up of its path
+        return
+    thread = _last_write.get(_target_key(target))
+    # A Future's callback runs on the thread of a write, which must not wait for itself or for a later one.
+    if thread and threading.current_thread().name != thread.name:
         thread.join()
 
 
-def _key(target: Any) -> Hashable:
+def _target_key(target: Any) -> Hashable:
+    """Return what is equal for all spellings of one target."""
     target = remote.local_path(target)
     if remote.is_url(target):
         return target
-    return (
-        os.path.realpath(os.path.expanduser(target)) if isinstance(target, str | os.PathLike) else id(target)
-    )
+    if isinstance(target, str | os.PathLike):
+        return os.path.realpath(os.path.expanduser(target))
+    return id(target)
 
 
 def _wait_for_all() -> None:
-    while running := [thread for thread in list(_last.values()) if thread.is_alive()]:
+    while running := [thread for thread in list(_last_write.values()) if thread.is_alive()]:
         running[0].join()
 
 

@@ -1,4 +1,8 @@
-"""Checks that the parts of an unpacked graph fit together, so that later steps can rely on them."""
+"""Checks that the parts of an unpacked graph fit together, so that later steps can rely on them.
+
+A checksum proves only that a file is as it was written, and anyone can write one. The checks run on every
+load, so they compare whole sets of types where they can, which Python does in C.
+"""
 
 import gc
 import itertools
@@ -6,124 +10,180 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from graphser._core.storage.forms import Form
 from graphser.errors import FormatError
 from graphser.graph import Graph, Name, NodePointer, ParamPointer, TensorRef, ValueRef, View, limits
 from graphser.graph.blocks import STAND_IN
+from graphser.graph.entries import TensorEntry
 from graphser.graph.graph import within
 from graphser.graph.terms import ATOMS, is_dunder, references
 
-_NONE = type(None)
-_CHILDREN = {NodePointer, _NONE}
-_TENSORS = {TensorRef, ValueRef, ParamPointer, _NONE}
-_CONTAINERS = {tuple, list, dict, OrderedDict}
-_TERMS = {*ATOMS, *_CONTAINERS, *_TENSORS, bytes, Name, NodePointer}
-_TABLES = {"_parameters", "_buffers", "_modules"}
-_FRAMING = 8  # levels that the layout of a graph adds around a term
+_CHILD_TYPES = {NodePointer, type(None)}
+_TENSOR_TYPES = {TensorRef, ValueRef, ParamPointer, type(None)}
+_CONTAINER_TYPES = {tuple, list, dict, OrderedDict}
+_TERM_TYPES = {*ATOMS, *_CONTAINER_TYPES, *_TENSOR_TYPES, bytes, Name, NodePointer}
+_MEMBER_TABLES = {"_parameters", "_buffers", "_modules"}
+_FRAMING_LEVELS = 8  # that the layout of a graph adds around a term
+
+
+def malformed(problem: str) -> FormatError:
+    return FormatError(f"The graph is malformed: {problem}. Get an undamaged copy of it.")
 
 
 def require(condition: object, problem: str) -> None:
     if not condition:
-        raise FormatError(f"The graph is malformed: {problem}. Get an undamaged copy of it.")
+        raise malformed(problem)
 
 
-def validate_fields(fields: dict[str, Any], size: int) -> None:
-    """Bound what was unpacked from `size` bytes, before anything recurses into it or copies from it."""
-    level: list[Any] = [fields]
-    for _ in range(limits.MAX_INLINE + _FRAMING):
-        items = gc.get_referents(*level)  # all that these containers hold, at the speed of C
-        kinds = list(map(type, items))
-        require(_TERMS.issuperset(kinds), "it holds something that is not a stored value")
-        if not (level := list(itertools.compress(items, map(_CONTAINERS.__contains__, kinds)))):
-            break
-    require(not level, f"it nests containers in place more than {limits.MAX_INLINE} deep")
-    require(len(fields["nodes"]) <= limits.MAX_NODES, f"it has more than {limits.MAX_NODES:,} nodes")
-    members = [len(form[2]) + len(form[3]) for form in fields["forms"]]
-    require(
-        sum(members[node[1]] for node in fields["nodes"])
-        <= limits.MEMBERS_ALLOWED + limits.MEMBERS_PER_BYTE * size,
-        "its nodes have far more attributes than it stores",
-    )
+def validate_nesting(fields: dict[str, Any]) -> None:
+    """Check, level by level, that only terms were unpacked, and not so deep that recursion would overflow."""
+    containers: list[Any] = [fields]
+    for _ in range(limits.MAX_INLINE + _FRAMING_LEVELS):
+        items = gc.get_referents(*containers)  # all that these containers hold, at the speed of C
+        types = list(map(type, items))
+        require(_TERM_TYPES.issuperset(types), "it holds something that is not a stored value")
+        is_container = map(_CONTAINER_TYPES.__contains__, types)
+        containers = list(itertools.compress(items, is_container))
+        if not containers:
+            return
+    raise malformed(f"it nests containers in place more than {limits.MAX_INLINE} deep")
+
+
+def validate_fields(fields: dict[str, Any], forms: list[Form], size: int) -> None:
+    """Check what was unpacked from `size` bytes, before nodes are made from it."""
+    rows = fields["nodes"]
+    require(len(rows) <= limits.MAX_NODES, f"it has more than {limits.MAX_NODES:,} nodes")
+
+    # Each node gets a copy of what its form stores once.
+    form_sizes = [len(form.kwargs) + len(form.attributes) for form in forms]
+    copied = sum([form_sizes[number] for _name, number, _args, _members in rows])
+    allowed = limits.MEMBERS_ALLOWED + limits.MEMBERS_PER_BYTE * size
+    require(copied <= allowed, "its nodes have far more attributes than it stores")
+
     for defaults in fields.get("defaults", {}).values():
-        require(type(defaults) is dict and _all(str, defaults), "a node's defaults are not a map")
+        require(type(defaults) is dict and _all_of_type(str, defaults), "a node's defaults are not a map")
     for cls, (digest, assigned) in fields.get("fingerprints", {}).items():
-        require(type(assigned) is tuple and _all(str, [cls, digest, *assigned]), "a fingerprint is not text")
+        is_text = type(assigned) is tuple and _all_of_type(str, [cls, digest, *assigned])
+        require(is_text, "a fingerprint is not text")
+    for form in forms:
+        _validate_form(form)
 
 
-def validate_form(form: tuple[Any, ...]) -> None:
-    cls, origin, kwargs, attributes, parameters, buffers, children, deleted, skipped, shadowed, held = form
-    require(type(cls) is Name and origin in (0, 1, 2) and type(held) is bool, "a node has no class or origin")
-    require(type(kwargs) is dict and type(attributes) is dict, "a node's arguments are not a map")
-    keys = [*attributes, *parameters, *buffers, *children, *skipped, *shadowed]
-    require(_all(str, [*keys, *kwargs, *(deleted or ())]), "a member's name is not text")
-    require("__" not in " ".join(keys) or not any(map(is_dunder, keys)), "it sets a dunder attribute")
-    require(_TABLES.isdisjoint(attributes), "an attribute takes the place of a node's members")
+def _validate_form(form: Form) -> None:
+    require(
+        type(form.cls) is Name and form.origin in (0, 1, 2) and type(form.held) is bool,
+        "a node has no class or origin",
+    )
+    require(type(form.kwargs) is dict and type(form.attributes) is dict, "a node's arguments are not a map")
+    keys = [
+        *form.attributes,
+        *form.parameter_names,
+        *form.buffer_names,
+        *form.child_names,
+        *form.skipped,
+        *form.shadowed,
+    ]
+    require(_all_of_type(str, [*keys, *form.kwargs, *(form.deleted or ())]), "a member's name is not text")
+    if "__" in " ".join(keys):  # one search spares nearly every form a call for each key
+        require(not any(map(is_dunder, keys)), "it sets a dunder attribute")
+    require(_MEMBER_TABLES.isdisjoint(form.attributes), "an attribute takes the place of a node's members")
 
 
 def validate(
     graph: Graph,
+    *,
     node_pointers: Iterable[NodePointer],
     param_pointers: Iterable[ParamPointer],
     tensor_refs: Collection[int],
     value_refs: Collection[int],
 ) -> None:
-    nodes = graph.nodes
+    """Check a finished graph, given all the references that occur anywhere in it."""
     require(all(map(str.isprintable, graph.names)), "a class or function has control characters in its name")
-    require(_all(str, nodes), "a node's name is not text")
-    for name in {pointer.target_id for pointer in node_pointers} - nodes.keys():
-        require(False, f"a pointer to the node {name!r} dangles")
-    for pointer in param_pointers:
-        target = nodes[pointer.target_id].parameters if pointer.target_id in nodes else {}
-        require(type(target.get(pointer.param_name)) in (TensorRef, ValueRef), f"{pointer} dangles")
+    require(_all_of_type(str, graph.nodes), "a node's name is not text")
+    _validate_pointers(graph, node_pointers, param_pointers)
     require(max(tensor_refs, default=-1) < len(graph.tensors), "a pointer to a tensor dangles")
     require(max(value_refs, default=-1) < len(graph.values), "a pointer to a value dangles")
-    children = {type(term) for node in nodes.values() for term in node.children.values()}
-    tensors = {type(t) for n in nodes.values() for t in (*n.parameters.values(), *n.buffers.values())}
-    require(children <= _CHILDREN and tensors <= _TENSORS, "a member is of the wrong kind")
-    require(_all(tuple, graph.values) and _all(str, (v[0] for v in graph.values)), "a value has no kind")
+    _validate_members(graph)
+    kinds = (entry[0] for entry in graph.values)
+    require(_all_of_type(tuple, graph.values) and _all_of_type(str, kinds), "a value has no kind")
     require(type(graph.metadata) is dict and not list(references(graph.metadata)), "bad metadata")
-    require(_all(str, [*graph.versions, *graph.versions.values()]), "a version is not text")
+    require(_all_of_type(str, [*graph.versions, *graph.versions.values()]), "a version is not text")
     _validate_tensors(graph)
-    if not all(node.held for node in nodes.values()):
+    _validate_pools(graph)
+    if not all(node.held for node in graph.nodes.values()):
         _validate_held(graph)
 
 
+def _validate_pointers(
+    graph: Graph, node_pointers: Iterable[NodePointer], param_pointers: Iterable[ParamPointer]
+) -> None:
+    absent = {pointer.target_id for pointer in node_pointers} - graph.nodes.keys()
+    if absent:
+        raise malformed(f"a pointer to the node {next(iter(absent))!r} dangles")
+    for pointer in param_pointers:
+        owner = graph.nodes.get(pointer.target_id)
+        parameters = {} if owner is None else owner.parameters
+        # Another pointer will not do, since pointers could then go round in a circle.
+        if type(parameters.get(pointer.param_name)) not in (TensorRef, ValueRef):
+            raise malformed(f"{pointer} dangles")
+
+
+def _validate_members(graph: Graph) -> None:
+    nodes = graph.nodes.values()
+    child_types = {type(term) for node in nodes for term in node.children.values()}
+    tensor_types = {
+        type(term) for node in nodes for term in (*node.parameters.values(), *node.buffers.values())
+    }
+    require(child_types <= _CHILD_TYPES and tensor_types <= _TENSOR_TYPES, "a member is of the wrong kind")
+
+
 def _validate_held(graph: Graph) -> None:
-    """A mere argument is not checked as the model's nodes are, so the model may not hold it."""
-    nodes = graph.nodes
-    states = [(n.children, n.parameters, n.buffers, n.attributes) for n in nodes.values() if n.held]
+    """Check that the model holds no node that is marked as a mere argument, since those are checked less."""
+    held = [node for node in graph.nodes.values() if node.held]
+    states = [(node.children, node.parameters, node.buffers, node.attributes) for node in held]
     for term in within(graph, (graph.root, states)):
-        if type(term) is NodePointer and not nodes[term.target_id].held:
-            require(False, f"the model holds {term.target_id!r}, which is marked as a mere argument")
+        if type(term) is NodePointer and not graph.nodes[term.target_id].held:
+            raise malformed(f"the model holds {term.target_id!r}, which is marked as a mere argument")
 
 
 def _validate_tensors(graph: Graph) -> None:
-    count = len(graph.blocks)
+    block_count = len(graph.blocks)
     for block, flags, view in graph.tensors:
-        lowest = 0 if view is None else STAND_IN
-        if type(block) is not int or type(flags) is not int or not lowest <= block < count:
-            require(False, "a tensor has no block")
+        lowest = 0 if view is None else STAND_IN  # a tensor without a block takes its shape from its view
+        if type(block) is not int or type(flags) is not int or not lowest <= block < block_count:
+            raise malformed("a tensor has no block")
         if view is not None:
-            require(_well_formed(view), "a tensor has a bad shape or strides")
+            require(_is_well_formed(view), "a tensor has a bad shape or strides")
     for entry in graph.values:
         if entry[0] == "tensor":
-            _, dtype, shape, trains, _, values, *_ = entry
-            fits = type(shape) is tuple and type(trains) is bool and type(values) is tuple
-            require(fits and _well_formed(View(dtype, shape, shape, 0)), "a tensor has a bad shape")
+            tensor = TensorEntry(*entry)
+            typed = (
+                type(tensor.shape) is tuple
+                and type(tensor.requires_grad) is bool
+                and type(tensor.data) is tuple
+            )
+            # It has no strides of its own, so its shape is checked in their place too.
+            as_view = View(tensor.dtype, tensor.shape, tensor.shape, 0)
+            require(typed and _is_well_formed(as_view), "a tensor has a bad shape")
+
+
+def _validate_pools(graph: Graph) -> None:
     pooled = [index for pool in graph.pools for index in pool]
-    require(_all(int, pooled) and all(0 <= index < count for index in pooled), "a pool has no block")
+    exist = _all_of_type(int, pooled) and all(0 <= index < len(graph.blocks) for index in pooled)
+    require(exist, "a pool has no block")
     require(len(set(pooled)) == len(pooled), "a block lies in two pools")
 
 
-def _well_formed(view: View) -> bool:
+def _is_well_formed(view: View) -> bool:
     numbers = [*view.shape, *view.stride, view.offset]
     return (
         type(view.dtype) is str
         and type(view.shape) is type(view.stride) is tuple
         and len(view.shape) == len(view.stride) <= limits.MAX_DIMENSIONS
-        and _all(int, numbers)
+        and _all_of_type(int, numbers)
         and all(0 <= number < 2**63 for number in numbers)
     )
 
 
-def _all(kind: type, values: Iterable[Any]) -> bool:
-    return {kind}.issuperset(map(type, values))
+def _all_of_type(cls: type, values: Iterable[Any]) -> bool:
+    return {cls}.issuperset(map(type, values))

@@ -1,4 +1,8 @@
-"""A graph's structure as msgpack. docs/file-format.md specifies it."""
+"""A graph's structure as msgpack. docs/file-format.md specifies it.
+
+Atoms and tuples are msgpack's own types, and references are extension types. A model may have tens of
+thousands of nodes, so the loops over them leave as much as they can to msgpack's C code.
+"""
 
 import functools
 from collections import OrderedDict
@@ -9,96 +13,62 @@ from typing import Any
 import msgpack
 
 from graphser._core.backend import BACKEND
-from graphser._core.storage.validation import require, validate, validate_fields, validate_form
+from graphser._core.storage.forms import Form
+from graphser._core.storage.validation import malformed, require, validate, validate_fields, validate_nesting
 from graphser.errors import FormatError, GraphserError
 from graphser.graph import Block, Fingerprint, Graph, NodeDescriptor, Source, TensorSpec, View
 from graphser.graph.descriptors import ORIGINS, descriptor_class
-from graphser.graph.terms import ATOMS, Name, NodePointer, ParamPointer, TensorRef, ValueRef
+from graphser.graph.terms import ATOMS, Name, NodePointer, ParamPointer, TensorRef, Term, ValueRef
 
+# The codes of the extension types.
 _NAME, _NODE, _PARAM, _TENSOR, _VALUE, _INTEGER, _LIST, _ORDERED = range(8)
-_TEXT = "surrogatepass"
+
+_UNICODE_ERRORS = "surrogatepass"  # a str may hold lone surrogates, as that of an odd file name does
+_SHORT_INDICES = 1 << 16  # an index below this takes two bytes, and any other four
 
 
-def _ext(code: int, data: bytes) -> msgpack.ExtType:
-    return tuple.__new__(msgpack.ExtType, (code, data))  # skips checks that cost more than the packing
+def _extension(code: int, payload: bytes) -> msgpack.ExtType:
+    return tuple.__new__(msgpack.ExtType, (code, payload))  # skips checks that cost more than the packing
 
 
-def _index(code: int) -> Callable[[int], msgpack.ExtType]:
-    return lambda index: _ext(code, index.to_bytes(2 if index < 65536 else 4))
+# An array stands for a tuple, unless its first item is one of these.
+_LIST_MARK = _extension(_LIST, b"")
+_ORDERED_MARK = _extension(_ORDERED, b"")
+_NEEDS_NO_MARK = ATOMS | {NodePointer}
 
 
-# msgpack writes a list as an array, and hands any other type to these.
+def _index_bytes(index: int) -> bytes:
+    return index.to_bytes(2 if index < _SHORT_INDICES else 4)
+
+
+# What to write for each type that msgpack does not write by itself. It writes a list as an array, and an
+# int only if that fits in 64 bits.
 _PACKERS: dict[type, Callable[[Any], Any]] = {
-    Name: lambda name: _ext(_NAME, f"{name.module}:{name.qualname}".encode()),
-    NodePointer: lambda pointer: _ext(_NODE, pointer.target_id.encode(errors=_TEXT)),
-    ParamPointer: lambda pointer: _ext(_PARAM, msgpack.packb([pointer.target_id, pointer.param_name])),
-    TensorRef: _index(_TENSOR),
-    ValueRef: _index(_VALUE),
-    int: lambda big: _ext(_INTEGER, big.to_bytes(big.bit_length() // 8 + 1, signed=True)),
+    Name: lambda name: _extension(_NAME, f"{name.module}:{name.qualname}".encode()),
+    NodePointer: lambda pointer: _extension(_NODE, pointer.target_id.encode(errors=_UNICODE_ERRORS)),
+    ParamPointer: lambda pointer: _extension(_PARAM, msgpack.packb([pointer.target_id, pointer.param_name])),
+    TensorRef: lambda ref: _extension(_TENSOR, _index_bytes(ref)),
+    ValueRef: lambda ref: _extension(_VALUE, _index_bytes(ref)),
+    int: lambda big: _extension(_INTEGER, big.to_bytes(big.bit_length() // 8 + 1, signed=True)),
     tuple: list,
     View: list,
 }
-_UNMARKED = ATOMS | {NodePointer}
-_LIST_MARK, _ORDERED_MARK = _ext(_LIST, b""), _ext(_ORDERED, b"")
-
-
-def _marked(term: Any) -> Any:
-    """Mark the lists and ordered dicts that arguments and metadata hold in place: an array is a tuple."""
-    kind = type(term)
-    if kind is tuple:
-        return list(term) if _UNMARKED.issuperset(map(type, term)) else [_marked(item) for item in term]
-    if kind is dict:
-        return {key: _marked(item) for key, item in term.items()}
-    if kind is list:
-        return [_LIST_MARK, *map(_marked, term)]
-    if kind is OrderedDict:
-        return [_ORDERED_MARK, _marked(dict(term))]
-    return term
-
-
-def _default(value: Any) -> Any:
-    if type(value) is TensorRef and value < 65536:  # by far the most frequent
-        return tuple.__new__(msgpack.ExtType, (_TENSOR, value.to_bytes(2)))
-    if type(value) not in _PACKERS:
-        raise FormatError(f"The graph holds a {type(value).__name__}, which is not a stored value.")
-    return _PACKERS[type(value)](value)
-
-
-def _as_name(cls: str) -> Name:
-    return cls if type(cls) is Name else Name(*cls.rsplit(".", 1))
+_UNPACKERS: dict[int, Callable[[bytes], Any]] = {
+    _NAME: lambda payload: Name(*payload.decode().split(":")),
+    _NODE: lambda payload: NodePointer(payload.decode(errors=_UNICODE_ERRORS)),
+    _PARAM: lambda payload: ParamPointer(*msgpack.unpackb(payload)),
+    _TENSOR: lambda payload: TensorRef(int.from_bytes(payload)),
+    _VALUE: lambda payload: ValueRef(int.from_bytes(payload)),
+    _INTEGER: lambda payload: int.from_bytes(payload, signed=True),
+    _LIST: lambda payload: _LIST_MARK,
+    _ORDERED: lambda payload: _ORDERED_MARK,
+}
 
 
 def pack_graph(graph: Graph) -> bytes:
-    """Pack all of a graph but its blocks. Nodes that differ only in arguments and members share a form."""
-    packer = msgpack.Packer(default=_default, strict_types=True, unicode_errors=_TEXT)
-    forms: dict[tuple[bytes, bytes], int] = {}  # by the packed form and its packed defaults
-    defaults = {}
-    classes = {cls: _default(_as_name(cls)) for cls in {node.cls for node in graph.nodes.values()}}
-    nodes = []
-    for name, node in graph.nodes.items():
-        form = packer.pack(
-            [
-                classes[node.cls],
-                ORIGINS.index(node.origin),
-                node.kwargs and _marked(node.kwargs),
-                node.attributes,
-                [*node.parameters],
-                [*node.buffers],
-                [*node.children],
-                [*node.deleted],
-                [*node.skipped],
-                [*node.shadowed],
-                node.held,
-            ]
-        )
-        members = [*node.parameters.values(), *node.buffers.values(), *node.children.values()]
-        if node.defaults:
-            marked = _marked(node.defaults)
-            number = forms.setdefault((form, packer.pack(marked)), len(forms))
-            defaults[number] = marked
-        else:
-            number = forms.setdefault((form, b""), len(forms))
-        nodes.append([name, number, _marked(node.args), members])
+    """Pack all of a graph but its blocks."""
+    packer = msgpack.Packer(default=_packable, strict_types=True, unicode_errors=_UNICODE_ERRORS)
+    nodes, packed_forms, defaults = _split_into_forms(graph, packer)
     fields: dict[str, Any] = {
         "versions": graph.versions,
         "metadata": _marked(graph.metadata),
@@ -114,15 +84,100 @@ def pack_graph(graph: Graph) -> bytes:
         fields["defaults"] = defaults
     if graph.fingerprints:
         fields["fingerprints"] = {str(cls): tuple(each) for cls, each in graph.fingerprints.items()}
-    pieces = [packer.pack_map_header(len(fields) + 1), packer.pack("forms")]
-    pieces += [packer.pack_array_header(len(forms)), *(form for form, _ in forms)]
+
+    # The forms are packed already, so the map of all fields is put together by hand.
+    pieces = [
+        packer.pack_map_header(len(fields) + 1),
+        packer.pack("forms"),
+        packer.pack_array_header(len(packed_forms)),
+        *packed_forms,
+    ]
     for key, value in fields.items():
         pieces += [packer.pack(key), packer.pack(value)]
     return b"".join(pieces)
 
 
+def _split_into_forms(graph: Graph, packer: msgpack.Packer) -> tuple[list[Any], list[bytes], dict[int, Term]]:
+    """Return a row for each node, the packed forms that the rows number, and the forms' defaults by number.
+
+    Forms are compared as packed bytes, which is fast, and tells `1` from `1.0` and `True`. Nodes share a
+    form only if the defaults of their calls are equal too.
+    """
+    class_names = {node.cls for node in graph.nodes.values()}
+    classes = {cls: _packable(_as_name(cls)) for cls in class_names}
+    form_numbers: dict[tuple[bytes, bytes], int] = {}  # by the packed form and its packed defaults
+    defaults = {}
+    rows = []
+    for name, node in graph.nodes.items():
+        # The fields of a `Form`, as lists: msgpack writes those without calling back into Python.
+        form = packer.pack(
+            [
+                classes[node.cls],
+                ORIGINS.index(node.origin),
+                node.kwargs and _marked(node.kwargs),
+                node.attributes,
+                [*node.parameters],
+                [*node.buffers],
+                [*node.children],
+                [*node.deleted],
+                [*node.skipped],
+                [*node.shadowed],
+                node.held,
+            ]
+        )
+        if node.defaults:
+            marked = _marked(node.defaults)
+            number = form_numbers.setdefault((form, packer.pack(marked)), len(form_numbers))
+            defaults[number] = marked
+        else:
+            number = form_numbers.setdefault((form, b""), len(form_numbers))
+        members = [*node.parameters.values(), *node.buffers.values(), *node.children.values()]
+        rows.append([name, number, _marked(node.args), members])
+    return rows, [form for form, _ in form_numbers], defaults
+
+
+def _as_name(cls: str) -> Name:
+    return cls if type(cls) is Name else Name(*cls.rsplit(".", 1))
+
+
+def _packable(value: Any) -> Any:
+    """Return what msgpack is to write for a value that it does not know."""
+    if (
+        type(value) is TensorRef and value < _SHORT_INDICES
+    ):  # by far the most frequent, so spare it three calls
+        return tuple.__new__(msgpack.ExtType, (_TENSOR, value.to_bytes(2)))
+    if type(value) not in _PACKERS:
+        raise FormatError(f"The graph holds a {type(value).__name__}, which is not a stored value.")
+    return _PACKERS[type(value)](value)
+
+
+def _marked(term: Term) -> Any:
+    """Mark the lists and ordered dicts that arguments and metadata hold in place, to keep their types."""
+    kind = type(term)
+    if kind is tuple:
+        if _NEEDS_NO_MARK.issuperset(map(type, term)):  # as the arguments of most calls
+            return list(term)
+        return [_marked(item) for item in term]
+    if kind is dict:
+        return {key: _marked(item) for key, item in term.items()}
+    if kind is list:
+        return [_LIST_MARK, *map(_marked, term)]
+    if kind is OrderedDict:
+        return [_ORDERED_MARK, _marked(dict(term))]
+    return term
+
+
+def _unmarked(array: tuple[Any, ...]) -> Term:
+    """Turn an unpacked array into the list or ordered dict that its mark asks for, if it has one."""
+    if not array or type(array[0]) is not msgpack.ExtType:
+        return array
+    if array[0] is _LIST_MARK:
+        return list(array[1:])
+    return OrderedDict(array[1])
+
+
 def unpack_graph(data: bytes, blocks: list[Block], source: Source) -> Graph:
-    """Rebuild a graph, and check that its parts fit together."""
+    """Rebuild a graph, and check that its parts fit together. Whatever is wrong raises `FormatError`."""
     try:
         return _unpack(data, blocks, source)
     except GraphserError:
@@ -132,38 +187,32 @@ def unpack_graph(data: bytes, blocks: list[Block], source: Source) -> Graph:
 
 
 def _unpack(data: bytes, blocks: list[Block], source: Source) -> Graph:
+    # References are noted as msgpack meets them, so that checking them takes no walk through the graph.
     seen: dict[int, dict[bytes, Any]] = {code: {} for code in _UNPACKERS}
 
-    def reference(code: int, payload: bytes) -> Any:
-        term = seen[code][payload] = _reference(code, payload)
+    def note_extension(code: int, payload: bytes) -> Term:
+        term = seen[code][payload] = _unpack_extension(code, payload)
         return term
 
     fields = msgpack.unpackb(
         data,
         use_list=False,
         strict_map_key=False,
-        unicode_errors=_TEXT,
-        ext_hook=reference,
+        unicode_errors=_UNICODE_ERRORS,
+        ext_hook=note_extension,
         list_hook=_unmarked,
     )
-    validate_fields(fields, len(data))
-    forms = fields["forms"]
-    for form in forms:
-        validate_form(form)
-    nodes = {name: _descriptor(forms[form], args, members) for name, form, args, members in fields["nodes"]}
-    require(len(nodes) == len(fields["nodes"]), "two nodes have one name")
-    if defaults := fields.get("defaults"):
-        for name, form, _, _ in fields["nodes"]:
-            nodes[name].defaults = defaults.get(form, {})
-    views: list[View | None] = [None] * len(fields["blocks"])
-    for index, view in fields["views"].items():
-        views[index] = View(*view)
+    validate_nesting(fields)
+    forms = [Form._make(stored) for stored in fields["forms"]]
+    validate_fields(fields, forms, len(data))
+    nodes = _unpack_nodes(fields, forms)
+    tensors = _unpack_tensors(fields)
     graph = Graph(
         nodes=nodes,
         metadata=fields["metadata"],
         root=fields["root"],
         values=list(fields["values"]),
-        tensors=list(map(TensorSpec._make, zip(fields["blocks"], fields["flags"], views, strict=True))),
+        tensors=tensors,
         blocks=blocks,
         pools=list(fields["pools"]),
         names=set(seen[_NAME].values()),
@@ -172,37 +221,39 @@ def _unpack(data: bytes, blocks: list[Block], source: Source) -> Graph:
         source=source,
         backend=BACKEND,
     )
-    validate(graph, *(seen[code].values() for code in (_NODE, _PARAM, _TENSOR, _VALUE)))
+    validate(
+        graph,
+        node_pointers=seen[_NODE].values(),
+        param_pointers=seen[_PARAM].values(),
+        tensor_refs=seen[_TENSOR].values(),
+        value_refs=seen[_VALUE].values(),
+    )
     return graph
 
 
-_UNPACKERS: dict[int, Callable[[bytes], Any]] = {
-    _NAME: lambda data: Name(*data.decode().split(":")),
-    _NODE: lambda data: NodePointer(data.decode(errors=_TEXT)),
-    _PARAM: lambda data: ParamPointer(*msgpack.unpackb(data)),
-    _TENSOR: lambda data: TensorRef(int.from_bytes(data)),
-    _VALUE: lambda data: ValueRef(int.from_bytes(data)),
-    _INTEGER: lambda data: int.from_bytes(data, signed=True),
-    _LIST: lambda data: _LIST_MARK,
-    _ORDERED: lambda data: _ORDERED_MARK,
-}
-
-
 @functools.lru_cache(maxsize=1024)  # references are immutable, and small files share most of theirs
-def _reference(code: int, payload: bytes) -> Any:
+def _unpack_extension(code: int, payload: bytes) -> Term:
     return _UNPACKERS[code](payload)
 
 
-def _unmarked(array: tuple[Any, ...]) -> Any:
-    if array and type(array[0]) is msgpack.ExtType:
-        return list(array[1:]) if array[0] is _LIST_MARK else OrderedDict(array[1])
-    return array
+def _unpack_nodes(fields: dict[str, Any], forms: list[Form]) -> dict[str, NodeDescriptor]:
+    rows = fields["nodes"]
+    nodes = {name: _descriptor(forms[number], args, members) for name, number, args, members in rows}
+    require(len(nodes) == len(rows), "two nodes have one name")
+    if defaults := fields.get("defaults"):
+        for name, number, _args, _members in rows:
+            nodes[name].defaults = defaults.get(number, {})
+    return nodes
 
 
-def _descriptor(form: tuple[Any, ...], args: tuple[Any, ...], members: tuple[Any, ...]) -> NodeDescriptor:
-    cls, origin, kwargs, attributes, parameters, buffers, children, *rest = form
+def _descriptor(form: Form, args: tuple[Term, ...], members: tuple[Term, ...]) -> NodeDescriptor:
+    """Make a node from its form. `members` are the terms of its parameters, buffers and children, in a row.
+
+    This runs for every node, so it passes arguments by position and spares empty tables their `zip`.
+    """
+    cls, origin, kwargs, attributes, parameters, buffers, children, deleted, skipped, shadowed, held = form
     if type(args) is not tuple or len(members) != len(parameters) + len(buffers) + len(children):
-        require(False, "a node does not fit its form")
+        raise malformed("a node does not fit its form")
     return descriptor_class(cls)(
         cls,
         args,
@@ -212,5 +263,15 @@ def _descriptor(form: tuple[Any, ...], args: tuple[Any, ...], members: tuple[Any
         dict(zip(parameters, members)) if parameters else {},
         dict(zip(buffers, islice(members, len(parameters), None))) if buffers else {},
         dict(zip(children, members[-len(children) :])) if children else {},
-        *rest,
+        deleted,
+        skipped,
+        shadowed,
+        held,
     )
+
+
+def _unpack_tensors(fields: dict[str, Any]) -> list[TensorSpec]:
+    views: list[View | None] = [None] * len(fields["blocks"])
+    for index, view in fields["views"].items():
+        views[index] = View(*view)
+    return list(map(TensorSpec._make, zip(fields["blocks"], fields["flags"], views, strict=True)))

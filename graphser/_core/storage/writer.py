@@ -9,67 +9,74 @@ from typing import IO, Any
 from xxhash import xxh3_64_digest
 
 from graphser._core.storage import header
+from graphser._core.storage.threads import try_submit
 from graphser._core.storage.wire import pack_graph
 from graphser._terminal import progress
 from graphser.graph import CHUNK, Graph
 from graphser.graph.blocks import Buffer
 
-_WORTH_A_THREAD = 1 << 20  # bytes in a chunk
+# Hashing goes to a second thread only for large chunks of a large file. Handing over others costs more.
+_LARGE_FILE = 4 * CHUNK
+_LARGE_CHUNK = 1 << 20
+
+Put = Callable[[Buffer], Any]
 
 
 def write(graph: Graph, file: IO[bytes], *, rewritable: bool) -> None:
-    """Write the whole file. Into a `rewritable` one the checksums are patched; any other is hashed first."""
+    """Write the whole file.
+
+    The header precedes the data, but holds its checksums. A `rewritable` file gets a header with blank
+    checksums, which is overwritten at the end. For any other, the data is gone through twice.
+    """
     order = header.layout(graph.blocks)
-    packed, table = pack_graph(graph), header.table(graph.blocks, order)
-    put = _insisting(file) if isinstance(file, io.RawIOBase) else file.write
+    packed = pack_graph(graph)
+    table = header.table(graph.blocks, order)
+    put = _write_all(file) if isinstance(file, io.RawIOBase) else file.write
     if rewritable:
         start = file.tell()
-        put(header.render(packed, table, bytes(header.SUM * sum(map(header.chunk_count, graph.blocks)))))
-        checksums = _copy(graph, order, put)
+        blank_checksums = bytes(header.CHECKSUM_SIZE * sum(map(header.chunk_count, graph.blocks)))
+        put(header.render(packed, table, blank_checksums))
+        checksums = _copy_blocks(graph, order, put)
         end = file.tell()
         file.seek(start)
         put(header.render(packed, table, checksums))
         file.seek(end)
     else:
-        put(header.render(packed, table, _copy(graph, order, len)))
-        _copy(graph, order, put)
+        checksums = _copy_blocks(graph, order, lambda chunk: None)
+        put(header.render(packed, table, checksums))
+        _copy_blocks(graph, order, put)
 
 
-def _copy(graph: Graph, order: list[int], put: Callable[[Buffer], Any]) -> bytes:
-    """Hand every chunk to `put`, and return the checksums. A large chunk is hashed meanwhile."""
-    sums = [b""] * len(order)
+def _copy_blocks(graph: Graph, order: list[int], put: Put) -> bytes:
+    """Hand every chunk to `put`, in the order of the data. Return the checksums, in that of the blocks."""
+    checksums = [b""] * len(order)
     total = sum(block.nbytes for block in graph.blocks)
     chunks = graph.source.chunks
     with contextlib.ExitStack() as stack:
         advance = stack.enter_context(progress("Saving", total))
-        pool = stack.enter_context(ThreadPoolExecutor(1)) if total > 4 * CHUNK else None
+        pool = stack.enter_context(ThreadPoolExecutor(1)) if total > _LARGE_FILE else None
         for index in order:
             for chunk in chunks(index):
-                if pool and len(chunk) >= _WORTH_A_THREAD:
-                    sums[index] += _hash_while(pool, chunk, put)
-                else:
-                    sums[index] += xxh3_64_digest(chunk)
+                hashing = None
+                if pool and len(chunk) >= _LARGE_CHUNK:
+                    hashing = try_submit(pool, xxh3_64_digest, chunk)
+                if hashing is None:
+                    checksums[index] += xxh3_64_digest(chunk)
                     put(chunk)
+                else:
+                    put(chunk)
+                    checksums[index] += hashing.result()
                 advance(len(chunk))
-    return b"".join(sums)
+    return b"".join(checksums)
 
 
-def _hash_while(pool: ThreadPoolExecutor, chunk: Buffer, put: Callable[[Buffer], Any]) -> bytes:
-    try:
-        digest = pool.submit(xxh3_64_digest, chunk).result
-    except RuntimeError:  # the interpreter is exiting, and starts no more work on threads
-        put(chunk)
-        return xxh3_64_digest(chunk)
-    put(chunk)
-    return digest()
-
-
-def _insisting(file: Any) -> Callable[[Buffer], None]:
-    """An unbuffered file may take less than it is given."""
+def _write_all(file: Any) -> Put:
+    """Return a function that writes all of its data to an unbuffered file, which may take less at a time."""
 
     def put(data: Buffer) -> None:
         rest = memoryview(data)
         while rest:
-            rest = rest[file.write(rest) :]
+            written = file.write(rest)
+            rest = rest[written:]
 
     return put
