@@ -7,7 +7,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Whoever finds it running switches it back on, so overlapping threads leave it as it was."""
+    """Pause the collector for a block.
+
+    Only whoever found it running switches it back on, so overlapping threads leave it as it was.
+    """
     running = gc.isenabled()
     if running:
         gc.disable()

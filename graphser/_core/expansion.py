@@ -7,7 +7,8 @@ fine as attributes. Hashing, printing or copying one never ends.
 import functools
 import types
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,32 +19,35 @@ from graphser.errors import FormatError
 from graphser.graph.limits import MAX_NESTING, MAX_UNSTORED
 from graphser.graph.terms import ATOMS
 
-Parts = Callable[[Any], Collection[Any]]
+_MOST_LEVELS = 4 * MAX_NESTING  # as deep as the decoder goes
 
 
 def check_expansion_limit(value: Any, use: str) -> None:
-    """Check a value that is handed to other code. Modules count as one item each."""
-    _require(value, use, _parts)
+    """Check a value that is handed to other code. `use` says as what, for the error.
+
+    Modules count as one item each.
+    """
+    _check(value, use, _parts, _unstored_items)
 
 
 def is_flat(value: Any) -> bool:
     """Tell at a glance that a value needs no check."""
     if type(value) is dict:
-        return not value or (
-            ATOMS.issuperset(map(type, value)) and all(isinstance(v, nn.Module) for v in value.values())
+        if not value:
+            return True
+        return ATOMS.issuperset(map(type, value)) and all(
+            isinstance(item, nn.Module) for item in value.values()
         )
     return type(value) in ATOMS or type(value) in (torch.Size, types.FunctionType, types.BuiltinFunctionType)
 
 
 def hashable(keys: list[Any]) -> list[Any]:
-    """Return the keys of a dict or the members of a set, checked."""
+    """Return the keys of a dict or the members of a set, having checked that hashing them will end."""
     for key in keys:
-        if (
-            type(key) is not str
-            and isinstance(key, tuple | frozenset)
-            and not ATOMS.issuperset(map(type, key))
-        ):
-            _require(key, "a key", lambda value: value if isinstance(value, tuple | frozenset) else ())
+        if type(key) is str:  # nearly all are
+            continue
+        if isinstance(key, tuple | frozenset) and not ATOMS.issuperset(map(type, key)):
+            _check(key, "a key", _hashed_parts, lambda value: 0)
     return keys
 
 
@@ -53,37 +57,62 @@ def check_fully_stored(tensor: Tensor, use: str) -> None:
         raise _refusal(use)
 
 
-def _require(root: Any, use: str, parts: Parts) -> None:
-    """Count what each further visit to a part would take, without making it."""
-    sizes: dict[int, tuple[int, int]] = {}  # by id: the items and the levels under a part
+@dataclass(slots=True)
+class _Visit:
+    """A value that is being measured, or has been."""
+
+    value: Any
+    parts_left: Iterator[Any]
+    items: int  # under it, counting a shared part as often as it occurs
+    levels: int = 0  # under it
+
+
+def _check(
+    root: Any, use: str, parts_of: Callable[[Any], Collection[Any]], unstored_in: Callable[[Any], int]
+) -> None:
+    """Refuse a value that unfolds to too many items that the file does not store, or is too deep.
+
+    A file stores a shared part once, so every further occurrence is unstored. The walk is depth first and
+    enters each part once: after that, it adds up the size that it found.
+    """
+    measured: dict[int, tuple[int, int]] = {}  # by id: a part's items and levels
     unstored = 0
-    stack: list[list[Any]] = [[None, iter([root]), 0, 0]]  # a part, what is left of it, its items and levels
+    stack = [_Visit(None, iter([root]), 0)]
     while True:
-        top = stack[-1]
-        for item in top[1]:
-            if type(item) in ATOMS:
+        visit = stack[-1]
+        for part in visit.parts_left:
+            if type(part) in ATOMS:
                 continue
-            if id(item) in sizes:
-                size, levels = sizes[id(item)]
-                top[2], top[3] = top[2] + size, max(top[3], levels)
-                unstored += size
+            if id(part) in measured:
+                items, levels = measured[id(part)]
+                visit.items += items
+                visit.levels = max(visit.levels, levels)
+                unstored += items
                 continue
-            free, inner = _unstored_items(item) if parts is _parts else 0, parts(item)
-            unstored += free
-            sizes[id(item)] = 0, 0  # a part that holds itself ends there
-            stack.append([item, iter(inner), free + len(inner), 0])
+            free_items = unstored_in(part)
+            inner_parts = parts_of(part)
+            unstored += free_items
+            measured[id(part)] = 0, 0  # for now, so that a part that holds itself ends there
+            stack.append(_Visit(part, iter(inner_parts), free_items + len(inner_parts)))
             break
-        else:
-            item, _, size, levels = stack.pop()
-            if unstored > MAX_UNSTORED or levels > 4 * MAX_NESTING:
+        else:  # it has no parts left
+            stack.pop()
+            if unstored > MAX_UNSTORED or visit.levels > _MOST_LEVELS:
                 raise _refusal(use)
             if not stack:
                 return
-            sizes[id(item)] = size, levels + 1
-            stack[-1][2:] = stack[-1][2] + size, max(stack[-1][3], levels + 1)
+            measured[id(visit.value)] = visit.items, visit.levels + 1
+            holder = stack[-1]
+            holder.items += visit.items
+            holder.levels = max(holder.levels, visit.levels + 1)
+
+
+def _hashed_parts(value: Any) -> Collection[Any]:
+    return value if isinstance(value, tuple | frozenset) else ()
 
 
 def _parts(value: Any) -> Collection[Any]:
+    """Return what code that prints or copies a value would go on to."""
     if isinstance(value, Tensor | nn.Module | torch.optim.Optimizer | type):
         return ()
     if isinstance(value, list | tuple | set | frozenset | deque):
@@ -100,10 +129,12 @@ def _parts(value: Any) -> Collection[Any]:
 
 
 def _unstored_items(value: Any) -> int:
+    """Count the items that a range, or an expanded array or tensor, gives without storing them."""
     if type(value) is range:
         return max(0, (value.stop - value.start) // value.step)
     if isinstance(value, np.ndarray):
-        return max(0, value.size - sum((n - 1) * abs(step) for n, step in zip(value.shape, value.strides)))
+        spanned_bytes = sum((size - 1) * abs(step) for size, step in zip(value.shape, value.strides))
+        return max(0, value.size - spanned_bytes)
     if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and value.ndim:
         rows = _beyond_storage(value, value.shape[0])  # what a loop over it sees
         return rows if rows > MAX_UNSTORED else 0
@@ -111,6 +142,7 @@ def _unstored_items(value: Any) -> int:
 
 
 def _beyond_storage(tensor: Tensor, count: int) -> int:
+    """Return by how much `count` exceeds the elements in a tensor's storage. A small one is not compared."""
     if tensor.layout is not torch.strided:  # such as the momentum of a large sparse embedding
         return 0
     if count <= MAX_UNSTORED or tensor.is_meta:

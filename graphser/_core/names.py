@@ -8,8 +8,8 @@ from typing import Any
 from graphser.graph import Name
 from graphser.graph.terms import is_dunder
 
-MISSING: Any = object()
-TYPE_OF = "<type>"
+MISSING: Any = object()  # what `follow_name` returns for a name that leads nowhere
+TYPE_OF = "<type>"  # as the last part of a name: the class of what the other parts lead to
 
 
 class InitWrapper:
@@ -19,16 +19,21 @@ class InitWrapper:
 
 
 def follow_name(start: Any, parts: Sequence[str]) -> Any:
-    """Follow names through the dict of a module or class, and then only through those of classes."""
+    """Return what the parts of a qualified name lead to from a module or class, or `MISSING`.
+
+    After the first part it goes only through classes, so a name cannot reach into a module that another
+    has imported. It looks into dicts, so no property or `__getattr__` of what it passes is run.
+    """
     found = start
     for position, part in enumerate(parts):
-        if part == TYPE_OF and position and found is not MISSING:
-            found = type(found)
-            continue
-        if position and not isinstance(found, type):
-            return MISSING
+        if position > 0:
+            if part == TYPE_OF and found is not MISSING:
+                found = type(found)
+                continue
+            if not isinstance(found, type):
+                return MISSING
         if isinstance(found, type) and part.startswith("__") and not is_dunder(part):
-            part = f"_{found.__name__.lstrip('_')}{part}"
+            part = f"_{found.__name__.lstrip('_')}{part}"  # as Python mangles a private name
         found = getattr(found, "__dict__", {}).get(part, MISSING)
         if isinstance(found, staticmethod | classmethod):
             found = found.__func__
@@ -38,13 +43,18 @@ def follow_name(start: Any, parts: Sequence[str]) -> Any:
 
 
 def enclosing_parts(qualname: str) -> list[str]:
-    """`Net.__init__.<locals>.<lambda>` lies in `Net.__init__`, and `Net.<lambda>` in `Net`."""
-    return [part for part in qualname.partition("<")[0].split(".") if part]
+    """Return the parts of the name of what encloses an inner function.
+
+    `Net.__init__.<locals>.<lambda>` lies in `Net.__init__`, and `Net.<lambda>` in `Net`.
+    """
+    enclosing, _, _ = qualname.partition("<")
+    return [part for part in enclosing.split(".") if part]
 
 
 def home_of(thing: Any) -> str | None:
     """Return the module that defines a class, a function or a method written in C."""
-    module = getattr(getattr(thing, "__objclass__", thing), "__module__", None)
+    owner = getattr(thing, "__objclass__", thing)  # such a method knows only its class
+    module = getattr(owner, "__module__", None)
     return module if isinstance(module, str) else None
 
 
@@ -53,28 +63,31 @@ def name_of(thing: Any) -> Name | None:
     home = home_of(thing)
     if home == "__mp_main__":  # a script, as a spawned process imports it
         home = "__main__"
-    for attribute in ("__qualname__", "__name__"):
+    for attribute in ("__qualname__", "__name__"):  # torch.relu's qualified name leads nowhere
         qualname = getattr(thing, attribute, None)
         if home in sys.modules and isinstance(qualname, str):
-            name = _name(home, qualname)
+            name = _cached_name(home, qualname)
             if follow_name(sys.modules[home], qualname.split(".")) is thing and is_obtainable(name):
                 return name
     return _name_by_instance(thing, home) if isinstance(thing, type) else None
 
 
 def _name_by_instance(cls: type, home: str | None) -> Name | None:
-    """A decorator may turn a library's function into the instance of a class that it makes on the spot."""
+    """Name a local class by an instance of it that is a global of its module.
+
+    A decorator may turn a library's function into the instance of a class that it makes on the spot.
+    """
     if home in sys.modules and home != "__main__" and "<locals>" in cls.__qualname__:
         for key, value in vars(sys.modules[home]).items():
             if type(value) is cls and callable(value) and not is_dunder(key):
-                return _name(home, f"{key}.{TYPE_OF}")
+                return _cached_name(home, f"{key}.{TYPE_OF}")
     return None
 
 
 @functools.lru_cache(maxsize=4096)
 def is_obtainable(name: Name) -> bool:
-    """A file cannot get hold of a dunder attribute, nor run a package's `__main__`."""
+    """Tell whether a file may use a name. It may not reach a dunder attribute, or a package's `__main__`."""
     return not any(map(is_dunder, name.removeprefix("__main__.").split(".")))
 
 
-_name = functools.lru_cache(maxsize=4096)(Name)
+_cached_name = functools.lru_cache(maxsize=4096)(Name)  # a large model names the same few things often

@@ -9,10 +9,14 @@ from torch import Tensor
 
 Sizes = tuple[int, ...]
 
+_FAKE_BASE = 4096  # any address but 0, which NumPy takes for no memory
+
 
 @functools.lru_cache(maxsize=1024)
 def row_major(shape: Sizes) -> Sizes:
-    strides, step = [], 1
+    """Return the strides of a contiguous tensor of this shape."""
+    strides = []
+    step = 1
     for size in reversed(shape):
         strides.append(step)
         step *= max(size, 1)
@@ -21,17 +25,22 @@ def row_major(shape: Sizes) -> Sizes:
 
 def extent(shape: Sequence[int], stride: Sequence[int]) -> int:
     """Count the elements from a tensor's first to its last, gaps included."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, stride))
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * step for size, step in zip(shape, stride))
 
 
 def unexpanded(shape: Sequence[int], stride: Sequence[int]) -> Sizes:
+    """Return the shape before `expand`: a dimension that only repeats one element has the size 1."""
     return tuple(1 if size and step == 0 else size for size, step in zip(shape, stride))
 
 
 def without_gaps(shape: Sequence[int], stride: Sequence[int]) -> Sizes:
     """Return strides in the same order, and expanded in the same places, that leave no gaps."""
-    packed, step = list(stride), 1
-    for dim in sorted(range(len(shape)), key=lambda dim: (stride[dim], -dim)):
+    innermost_first = sorted(range(len(shape)), key=lambda dim: (stride[dim], -dim))
+    packed = list(stride)
+    step = 1
+    for dim in innermost_first:
         if shape[dim] > 1 and stride[dim]:
             packed[dim] = step
             step *= shape[dim]
@@ -41,15 +50,15 @@ def without_gaps(shape: Sequence[int], stride: Sequence[int]) -> Sizes:
 def interleave_only(members: Sequence[tuple[int, Tensor]]) -> bool:
     """Tell whether tensors at these byte addresses certainly share no element, as two columns do not."""
     lowest = min(start for start, _ in members)
-    shadows = [_Shadow(4096 + start - lowest, tensor) for start, tensor in members]
+    arrays = [_FakeArray(_FAKE_BASE + start - lowest, tensor) for start, tensor in members]
     try:
-        pairs = itertools.combinations(map(np.asarray, shadows), 2)
+        pairs = itertools.combinations(map(np.asarray, arrays), 2)
         return not any(np.shares_memory(a, b, max_work=10_000) for a, b in pairs)  # type: ignore[arg-type]
     except RuntimeError:  # too hard to tell
         return False
 
 
-class _Shadow:
+class _FakeArray:
     """An array with a tensor's geometry at a made-up address. NumPy compares these, and never reads them."""
 
     def __init__(self, address: int, tensor: Tensor) -> None:

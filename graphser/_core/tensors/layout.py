@@ -17,126 +17,180 @@ from graphser.graph import CHUNK, Block, Source, TensorSpec
 from graphser.graph.blocks import ANONYMOUS, CONJUGATE, NEGATIVE, REORDERED, Buffer
 
 _LAZY_BITS = CONJUGATE | NEGATIVE
+_SMALL_BLOCK = CHUNK // 256  # below this many bytes, a copy costs less than a view of the memory
+_MOST_TO_COMPARE = 32  # tensors of one cluster, since they are compared pair by pair
 
 
 class Layout(Source):
-    """The blocks and specs for a table of tensors. It reads the bytes from the live tensors."""
+    """The blocks and specs for a table of tensors. It reads the bytes from the live tensors.
+
+    `blocks`, `specs` and `pools` are for the graph. Tensors that overlap become views of one block, and any
+    other has a block to itself. Blocks are numbered in the order in which their first tensors were met.
+    """
 
     def __init__(self, table: TensorTable) -> None:
         self.blocks: list[Block] = []
-        self.specs: list[Any] = list(table.rows)
-        self._keys, self._taken = table.keys, {"__metadata__"}
-        self._origins: list[tuple[Tensor, int | None]] = []  # None: by elements. Else: raw, from so far back
+        self.specs: list[Any] = list(table.rows)  # each `Member` is replaced by its spec as it is placed
+        self._keys = table.keys
+        self._taken_keys = {"__metadata__"}
+        # For each block, a tensor and a lead: the block is raw memory, from that many bytes before the
+        # tensor's first element. With a lead of None it is the tensor's elements in row-major order.
+        self._contents: list[tuple[Tensor, int | None]] = []
+
         members = table.members()
-        together = {
-            member.ref: cluster
-            for cluster in overlapping(members)
-            if len(cluster) > 1 and not _is_wasteful(cluster)
-            for member in cluster
-        }
-        pools: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        clusters = _clusters_by_ref(members)
+        by_storage: dict[int, list[tuple[int, int]]] = defaultdict(list)  # each block's address and index
         for member in members:
-            if self.specs[member.ref] is member:  # not yet placed
-                group = together.get(member.ref)
-                first = group[0] if group else member
-                if first.start < first.end:
-                    pools[first.storage].append((first.start, len(self.blocks)))
-                self._place_together(group) if group else self._place_alone(member)
-        self.pools = [tuple(index for _, index in sorted(pool)) for pool in pools.values() if len(pool) > 1]
+            if self.specs[member.ref] is not member:  # it has been placed with its cluster
+                continue
+            cluster = clusters.get(member.ref)
+            first = cluster[0] if cluster else member
+            if first.start < first.end:
+                by_storage[first.storage].append((first.start, len(self.blocks)))
+            if cluster:
+                self._place_together(cluster)
+            else:
+                self._place_alone(member)
+        shared_storages = [placed for placed in by_storage.values() if len(placed) > 1]
+        self.pools = [tuple(index for _address, index in sorted(placed)) for placed in shared_storages]
 
     def chunks(self, index: int) -> Iterable[Buffer]:
-        (tensor, back), nbytes = self._origins[index], self.blocks[index].nbytes
+        tensor, lead = self._contents[index]
+        nbytes = self.blocks[index].nbytes
         if not nbytes:
             return ()
-        if back is None:
+        if lead is None:
             return row_major_chunks(tensor)
-        if nbytes < CHUNK // 256 and tensor.is_cpu:
-            return (ctypes.string_at(tensor.data_ptr() - back, nbytes),)
-        return raw_chunks(tensor, back, nbytes)
+        if nbytes < _SMALL_BLOCK and tensor.is_cpu:
+            return (ctypes.string_at(tensor.data_ptr() - lead, nbytes),)
+        return raw_chunks(tensor, lead, nbytes)
 
     def _place_alone(self, member: Member) -> None:
-        """A tensor that shares no memory is stored without gaps, under its own name if it has one."""
-        tensor, flags, shape = member.tensor, member.flags, member.shape
-        if member.ordinary and (code := CODES.get(member.dtype)) and not flags & _LAZY_BITS:
-            self.specs[member.ref] = TensorSpec(len(self.blocks), flags, None)
-            self.blocks.append(Block(self._key(member.ref), code, shape, member.end - member.start))
-            self._origins.append((tensor, 0))
-            return
-        stored = geometry.unexpanded(shape, tensor.stride())
-        if math.prod(stored) * tensor.itemsize > member.end - member.start:  # it overlaps itself
+        """Give a tensor that shares no memory a block of its own, under its name if it has one."""
+        code = CODES.get(member.dtype)
+        if member.row_major and code and not member.flags & _LAZY_BITS:
+            # Nearly every tensor is just its memory, and this asks torch nothing more about it.
+            self.specs[member.ref] = TensorSpec(len(self.blocks), member.flags, None)
+            self.blocks.append(
+                Block(self._claim_key(member.ref), code, member.shape, member.end - member.start)
+            )
+            self._contents.append((member.tensor, 0))
+        else:
+            self._place_without_gaps(member)
+
+    def _place_without_gaps(self, member: Member) -> None:
+        """Store each element of a tensor once, in row-major order, with a view that restores its layout."""
+        tensor = member.tensor
+        shape = member.shape
+        stored_shape = geometry.unexpanded(shape, tensor.stride())
+        overlaps_itself = math.prod(stored_shape) * tensor.itemsize > member.end - member.start
+        if overlaps_itself:  # as the windows of `unfold` do
             self._place_together([member])
             return
         stride = geometry.without_gaps(shape, tensor.stride())
-        values = _raw_values(tensor).as_strided(stored, tensor.stride())
-        if (
-            any(n > 1 and a != b for n, a, b in zip(stored, stride, geometry.row_major(stored)))
-            and 0 not in shape
-        ):
+        flags = member.flags
+        if _is_reordered(stored_shape, stride):
             flags |= REORDERED
-        named = member.ref if stored == shape and not flags & _LAZY_BITS else None
-        block = self._add_block(named, values, stored, 0 if values.is_contiguous() else None)
-        as_stored = named is not None and tensor.dtype in CODES and stride == geometry.row_major(shape)
-        self.specs[member.ref] = TensorSpec(block, flags, None if as_stored else view_of(tensor, stride, 0))
+        values = _raw_values(tensor).as_strided(stored_shape, tensor.stride())
+        lead = 0 if values.is_contiguous() else None
 
-    def _place_together(self, group: list[Member]) -> None:
-        """Tensors that overlap become views of one block."""
-        widest = max(group, key=lambda member: member.tensor.itemsize)
-        start = group[0].start - (group[0].start - widest.start) % widest.tensor.itemsize
-        end = max(member.end for member in group)
-        covers = [
-            m for m in group if (m.start, m.end) == (start, end) and m.ordinary and not m.flags & _LAZY_BITS
-        ]
-        if covers:
-            cover = min(covers, key=lambda member: (member.ref not in self._keys, member.ref))
-            block = self._add_block(cover.ref, cover.tensor, tuple(cover.tensor.shape), 0)
-        else:
-            alike = len({member.tensor.dtype for member in group}) == 1
-            first = group[0].tensor
-            count = (end - start) // first.itemsize if alike else end - start
-            block = self._add_block(None, first, (count,), group[0].start - start, as_bytes=not alike)
-        for member in group:
+        # A block has a tensor's name only if safetensors would read that very tensor from it.
+        has_same_values = stored_shape == shape and not flags & _LAZY_BITS
+        block = self._add_block(member.ref if has_same_values else None, values, stored_shape, lead)
+        is_just_its_block = has_same_values and tensor.dtype in CODES and stride == geometry.row_major(shape)
+        view = None if is_just_its_block else view_of(tensor, stride, 0)
+        self.specs[member.ref] = TensorSpec(block, flags, view)
+
+    def _place_together(self, cluster: list[Member]) -> None:
+        """Store the memory that a cluster spans as one block, and its tensors as views of that."""
+        # The block starts a whole number of elements before the tensor with the widest dtype.
+        widest = max(cluster, key=lambda member: member.tensor.itemsize)
+        start = cluster[0].start - (cluster[0].start - widest.start) % widest.tensor.itemsize
+        end = max(member.end for member in cluster)
+        block = self._add_shared_block(cluster, start, end)
+        for member in cluster:
             offset, misaligned = divmod(member.start - start, member.tensor.itemsize)
             if misaligned:
                 raise SaveError("Two tensors overlap at an odd offset. Give one its own memory with clone().")
-            self.specs[member.ref] = TensorSpec(
-                block, member.flags, view_of(member.tensor, member.tensor.stride(), offset)
-            )
+            view = view_of(member.tensor, member.tensor.stride(), offset)
+            self.specs[member.ref] = TensorSpec(block, member.flags, view)
 
-    def _add_block(
-        self,
-        ref: int | None,
-        tensor: Tensor,
-        shape: tuple[int, ...],
-        back: int | None,
-        as_bytes: bool = False,
-    ) -> int:
-        index, code = len(self.blocks), None if as_bytes else CODES.get(tensor.dtype)
-        nbytes = math.prod(shape) * (1 if as_bytes else tensor.itemsize)
-        key = self._key(ref if code else None)
-        self.blocks.append(Block(key, code, shape, nbytes) if code else Block(key, "U8", (nbytes,), nbytes))
-        self._origins.append((tensor, back))
-        return index
+    def _add_shared_block(self, cluster: list[Member], start: int, end: int) -> int:
+        """Add the block for a cluster. If one tensor is all of it, the block takes its name and shape."""
+        covering = [
+            member
+            for member in cluster
+            if (member.start, member.end) == (start, end)
+            and member.row_major
+            and not member.flags & _LAZY_BITS
+        ]
+        if covering:
+            named = [member for member in covering if member.ref in self._keys]
+            chosen = min(named or covering, key=lambda member: member.ref)
+            return self._add_block(chosen.ref, chosen.tensor, chosen.shape, 0)
+        first = cluster[0]
+        lead = first.start - start
+        if all(member.dtype == first.dtype for member in cluster):
+            count = (end - start) // first.tensor.itemsize
+            return self._add_block(None, first.tensor, (count,), lead)
+        return self._add_byte_block(first.tensor, end - start, lead)
 
-    def _key(self, ref: int | None) -> str:
-        """Name the next block."""
-        key = self._keys.get(ref)  # type: ignore[arg-type]
-        if not key or key in self._taken or key.startswith(ANONYMOUS) or not key.isprintable():
+    def _add_block(self, ref: int | None, tensor: Tensor, shape: tuple[int, ...], lead: int | None) -> int:
+        """Add a block of a tensor's dtype, named after the tensor in row `ref`, and return its index."""
+        nbytes = math.prod(shape) * tensor.itemsize
+        if tensor.dtype not in CODES:
+            return self._add_byte_block(tensor, nbytes, lead)
+        self.blocks.append(Block(self._claim_key(ref), CODES[tensor.dtype], shape, nbytes))
+        self._contents.append((tensor, lead))
+        return len(self.blocks) - 1
+
+    def _add_byte_block(self, tensor: Tensor, nbytes: int, lead: int | None) -> int:
+        """Add a nameless block of bytes, for several dtypes or for one that safetensors lacks."""
+        self.blocks.append(Block(self._claim_key(None), "U8", (nbytes,), nbytes))
+        self._contents.append((tensor, lead))
+        return len(self.blocks) - 1
+
+    def _claim_key(self, ref: int | None) -> str:
+        """Return the key for the next block: the name of the tensor in row `ref` if it is usable."""
+        key = None if ref is None else self._keys.get(ref)
+        if not key or key in self._taken_keys or key.startswith(ANONYMOUS) or not key.isprintable():
             return f"{ANONYMOUS}{len(self.blocks)}"
-        self._taken.add(key)
+        self._taken_keys.add(key)
         return key
 
 
-def _is_wasteful(cluster: list[Member]) -> bool:
-    """Two columns of a large matrix span the same addresses, but need not drag it along."""
-    if len(cluster) > 32:
+def _clusters_by_ref(members: list[Member]) -> dict[int, list[Member]]:
+    """For each tensor that is to share a block with others, return all the tensors of that block."""
+    clusters = {}
+    for cluster in overlapping(members):
+        if len(cluster) > 1 and not _is_better_apart(cluster):
+            for member in cluster:
+                clusters[member.ref] = cluster
+    return clusters
+
+
+def _is_better_apart(cluster: list[Member]) -> bool:
+    """Tell whether tensors share no element, and one block for them all would be mostly gaps.
+
+    Two columns of a large matrix span the same addresses, but need not drag it along.
+    """
+    if len(cluster) > _MOST_TO_COMPARE:
         return False
     span = max(member.end for member in cluster) - cluster[0].start
-    sparse = span > 2 * sum(member.tensor.nbytes for member in cluster)
-    return sparse and geometry.interleave_only([(member.start, member.tensor) for member in cluster])
+    mostly_gaps = span > 2 * sum(member.tensor.nbytes for member in cluster)
+    return mostly_gaps and geometry.interleave_only([(member.start, member.tensor) for member in cluster])
+
+
+def _is_reordered(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
+    """Tell whether strides without gaps put the elements in another order than row-major."""
+    if 0 in shape:
+        return False
+    dimensions = zip(shape, stride, geometry.row_major(shape))
+    return any(size > 1 and step != row_major_step for size, step, row_major_step in dimensions)
 
 
 def _raw_values(tensor: Tensor) -> Tensor:
-    """The tensor as it lies in memory, without its conjugate and negative bits."""
+    """Return the tensor as it lies in memory, without its conjugate and negative bits."""
     raw = tensor.detach()
     torch._C._set_conj(raw, False)
     torch._C._set_neg(raw, False)

@@ -1,4 +1,7 @@
-"""A tensor's bytes, without the copy or the side effects of `.numpy()`."""
+"""Reads and fills a tensor's bytes.
+
+It does without `.numpy()`, which lacks some dtypes and makes a storage non-resizable for good.
+"""
 
 import ctypes
 import functools
@@ -13,10 +16,11 @@ from graphser.errors import FormatError
 from graphser.graph import CHUNK
 from graphser.graph.blocks import DTYPES, Buffer
 
-CODES = {getattr(torch, name): code for code, (name, _) in DTYPES.items()}
+# From torch's dtypes to safetensors' names for them, and back.
+CODES = {getattr(torch, dtype.torch_name): code for code, dtype in DTYPES.items()}
 TORCH_DTYPES = {code: dtype for dtype, code in CODES.items()}
 _ANY_LENGTH = ctypes.c_char * (1 << 46)  # one type for all lengths, since making one for each is slow
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HUGE_PAGE = 2 << 20
 
 
@@ -25,6 +29,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def dtype_named(name: str) -> torch.dtype:
+    """Return the dtype that a file names. Quantized tensors are stored as integers, so theirs are refused."""
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype) or name.startswith(("qint", "quint")):
         raise FormatError(
@@ -38,14 +43,15 @@ def window(address: int, nbytes: int) -> memoryview:
     return memoryview(_ANY_LENGTH.from_address(address)).cast("B")[:nbytes]
 
 
-def raw_chunks(tensor: Tensor, back: int, nbytes: int) -> Iterator[Buffer]:
-    """Yield `nbytes` of a tensor's storage, from `back` bytes before its first element."""
+def raw_chunks(tensor: Tensor, lead: int, nbytes: int) -> Iterator[Buffer]:
+    """Yield `nbytes` of a tensor's storage, from `lead` bytes before its first element."""
     if tensor.is_cpu:
-        whole = window(tensor.data_ptr() - back, nbytes)
+        whole = window(tensor.data_ptr() - lead, nbytes)
         for at in range(0, nbytes, CHUNK):
             yield whole[at : at + CHUNK]
         return
-    start = int(tensor.storage_offset()) * tensor.itemsize - back
+    # From another device, one chunk at a time is copied to the CPU.
+    start = int(tensor.storage_offset()) * tensor.itemsize - lead
     flat = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
     for at in range(0, nbytes, CHUNK):
         yield _copied(flat[start + at : start + min(at + CHUNK, nbytes)])
@@ -64,18 +70,20 @@ def row_major_chunks(tensor: Tensor) -> Iterator[Buffer]:
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Split a tensor, in row-major order, into views of at most `CHUNK` bytes."""
     if tensor.nbytes <= CHUNK:
         yield tensor
     elif len(tensor) == 1:
         yield from _pieces(tensor[0])
     else:
-        for rows in tensor.split(max(1, CHUNK * len(tensor) // tensor.nbytes)):
+        rows_per_piece = max(1, CHUNK * len(tensor) // tensor.nbytes)
+        for rows in tensor.split(rows_per_piece):
             yield from _pieces(rows)
 
 
 def as_bits(tensor: Tensor) -> Tensor:
     """View a tensor as integers, which torch can copy whatever its dtype."""
-    return tensor.view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
+    return tensor.view(_INTEGERS_BY_SIZE.get(tensor.itemsize, tensor.dtype))
 
 
 def _copied(tensor: Tensor) -> bytes:
@@ -85,7 +93,10 @@ def _copied(tensor: Tensor) -> bytes:
 
 
 def window_to_fill(address: int, nbytes: int) -> memoryview:
-    """Filling fresh memory is mostly page faults, and a huge page takes one in place of 512."""
+    """As `window`, for fresh memory that is about to be filled.
+
+    That is mostly page faults, so this asks for huge pages, which take one fault in place of 512.
+    """
     if nbytes >= _HUGE_PAGE and sys.platform == "linux":
         start = address - address % mmap.PAGESIZE
         _madvise()(start, address + nbytes - start, mmap.MADV_HUGEPAGE)

@@ -13,35 +13,42 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Placement:
+    """The options `device`, `dtype` and `mmap` of a load. `dtype` applies only to floating-point tensors."""
+
     device: torch.device = CPU
     dtype: torch.dtype | None = None
     mmap: bool = False
 
     def device_for(self, saved: torch.device) -> torch.device:
+        """Return the device that takes the place of a saved one. The meta device stays."""
         return saved if saved.type == "meta" else self.device
 
     def of(self, dtype: torch.dtype, flags: int) -> tuple[torch.device, torch.dtype]:
         """Return the device and dtype for a stored tensor."""
         if flags & PINNED:
             return CPU, dtype
-        return self.device, self.dtype if self.dtype and dtype.is_floating_point else dtype
+        if self.dtype is not None and dtype.is_floating_point:
+            return self.device, self.dtype
+        return self.device, dtype
 
     @property
     def moves(self) -> bool:
+        """Whether any tensor may have to be converted, or leave the CPU."""
         return self.dtype is not None or self.device != CPU
 
 
 def placement(device: Any, dtype: Any, mmap: bool) -> Placement:
-    """Check the options as a user gives them."""
+    """Return the placement for the options as a user gives them, having checked them."""
     chosen = vars(torch).get(dtype.removeprefix("torch.")) if isinstance(dtype, str) else dtype
     if dtype is not None and not (isinstance(chosen, torch.dtype) and chosen.is_floating_point):
         raise RestoreError(f"dtype must be a floating-point type, such as torch.float16, not {dtype!r}.")
     if device is None:
         return Placement(CPU, chosen, mmap)
     try:
-        return Placement(torch.empty(0, device=device).device, chosen, mmap)
+        probe = torch.empty(0, device=device)  # fails if the device is absent, and makes "cuda" "cuda:0"
     except Exception as error:
         reason = str(error).partition("\n")[0]
         raise RestoreError(
             f"Cannot use the device {device!r} ({reason}). Leave it out to load on the CPU."
         ) from error
+    return Placement(probe.device, chosen, mmap)
