@@ -1,4 +1,33 @@
-"""The codecs: live values to terms and back. Each family has a module, with both directions side by side."""
+"""The codecs: live values to terms and back. Each family has a module, with both directions side by side.
+
+An atom or a tuple is stored in place. Most other values become an *entry* of `Graph.values`, a tuple of a
+kind and terms, and whatever holds the value stores a `ValueRef` to that. `Encoder` and `Decoder` keep track
+of identity, cycles and paths, so that a codec only says what one entry consists of.
+
+To add a kind of value, write its two functions in the module of its family:
+
+    @encodes(Fraction)
+    def encode_fraction(encoder: Encoder, value: Fraction) -> Entry:
+        return "fraction", value.numerator, value.denominator
+
+    @decodes("fraction")
+    def decode_fraction(decoder: Decoder, numerator: int, denominator: int) -> Fraction:
+        return Fraction(numerator, denominator)
+
+- A field that may be more than an atom goes through `encoder.encode`, and back through `decoder.decode`.
+- A value that can hold itself is made empty, given to `decoder.remember`, and only then filled.
+- The encoder raises `Unstorable` for what would not come back exactly.
+- The decoder runs without any grant of trust, on fields that a stranger may have written. It must be
+  harmless for all of them, and takes classes and functions only from `decoder.names`.
+
+A new kind also needs:
+
+- a new file in tests/fixtures/format-1 that holds it (see tests/format_one.py; old files never change)
+- its name in the table of kinds in docs/file-format.md
+- an import below, if it has a new module, since importing is what registers a codec
+
+Once released, a kind's fields are part of the format. To change them, add another kind.
+"""
 
 from graphser._core.values import arrays, containers, functions, generators, hooks, objects, scalars, tensors
 

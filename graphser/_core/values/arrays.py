@@ -1,4 +1,7 @@
-"""NumPy's arrays, scalars and dtypes, and bytes. Their contents travel as pinned tensors."""
+"""NumPy's arrays, scalars and dtypes, and bytes.
+
+Their contents are stored as tensors, which are pinned so that `dtype=` and `device=` leave them alone.
+"""
 
 import math
 import operator
@@ -12,31 +15,31 @@ from graphser._core.expansion import check_expansion_limit
 from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
 from graphser._core.values.encoder import Encoder
-from graphser._core.values.tensors import add
+from graphser._core.values.tensors import add_tensor
 from graphser.errors import FormatError, Unstorable
 from graphser.graph import Term
 from graphser.graph.blocks import PINNED
 from graphser.graph.entries import Entry
 
-_SHORT = 1024  # bytes that may lie in the header
-_AS_IN_TORCH = set(
+_MOST_BYTES_IN_PLACE = 1024  # more go to a block, to keep the header small
+_DTYPES_OF_TORCH = set(
     map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"])
 )
 
 
 @encodes(bytes, direct=True)
 def encode_bytes(encoder: Encoder, value: bytes) -> Term:
-    return value if len(value) <= _SHORT else encoder.entry(value, encode_long_bytes)
+    return value if len(value) <= _MOST_BYTES_IN_PLACE else encoder.entry(value, encode_long_bytes)
 
 
 @encodes(bytearray)
 def encode_long_bytes(encoder: Encoder, value: bytes | bytearray) -> Entry:
-    return type(value).__name__, encoder.tensors.add(_raw(value), PINNED, only_held=False)
+    return type(value).__name__, _add_bytes(encoder, value)
 
 
 @decodes("bytes")
 def decode_bytes(decoder: Decoder, contents: Term) -> bytes:
-    return _flat(decoder, contents).tobytes()
+    return _read_bytes(decoder, contents).tobytes()
 
 
 @decodes("bytearray")
@@ -57,8 +60,10 @@ def decode_dtype(decoder: Decoder, description: Term) -> np.dtype[Any]:
 
 
 def _describe(encoder: Encoder, dtype: np.dtype[Any]) -> Term:
+    """Return the term for a dtype's description, as in a .npy file, if that gives the same dtype again."""
     description: Any = dtype.descr if dtype.names else dtype.str
-    if dtype.kind == "T" or dtype.metadata or npy.descr_to_dtype(description) != dtype:
+    is_variable_string = dtype.kind == "T"
+    if is_variable_string or dtype.metadata or npy.descr_to_dtype(description) != dtype:
         raise Unstorable(f"the NumPy dtype {dtype} is not supported. Convert it with astype")
     return encoder.encode(description)
 
@@ -73,31 +78,34 @@ def encode_scalar(encoder: Encoder, value: np.generic) -> Entry:
 
 @decodes("scalar")
 def decode_scalar(decoder: Decoder, description: Term, contents: bytes) -> np.generic:
-    return np.frombuffer(bytearray(contents), decode_dtype(decoder, description), 1)[0]
+    array = np.frombuffer(bytearray(contents), decode_dtype(decoder, description), count=1)
+    return array[0]
 
 
 @encodes(np.ndarray)
 def encode_array(encoder: Encoder, array: np.ndarray) -> Entry:
-    dtype, writable = array.dtype, array.flags.writeable
+    """Store an array item by item if it holds objects, as a tensor if torch can, and else as raw bytes."""
+    dtype = array.dtype
+    writable = array.flags.writeable
     if dtype.kind == "O":
         return "objects", array.shape, *encoder.each(array.flat)
     if dtype.hasobject:
         raise Unstorable(f"an array of {dtype} is not supported. Convert it with astype(object)")
-    if dtype in _AS_IN_TORCH:  # as a tensor it keeps its strides, and its memory stays shared
-        fits = (
-            writable
-            and array.flags.aligned
-            and all(s >= 0 and s % dtype.itemsize == 0 for s in array.strides)
-        )
-        tensor = torch.from_numpy(array if fits else array.copy("K"))
-        return "array", add(encoder, tensor, PINNED), writable
-    contents = encoder.tensors.add(_raw(array.tobytes()), PINNED, only_held=False)
+    if dtype in _DTYPES_OF_TORCH:  # as a tensor it keeps its strides, and its memory stays shared
+        tensor = torch.from_numpy(array if _torch_can_view(array) else array.copy("K"))
+        return "array", add_tensor(encoder, tensor, PINNED), writable
+    contents = _add_bytes(encoder, array.tobytes())
     return "records", contents, writable, _describe(encoder, dtype), array.shape
+
+
+def _torch_can_view(array: np.ndarray) -> bool:
+    whole_forward_steps = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+    return array.flags.writeable and array.flags.aligned and whole_forward_steps
 
 
 @decodes("array")
 def decode_array(decoder: Decoder, contents: Term, writable: bool) -> np.ndarray:
-    array = _numpy(decoder.decode(contents))
+    array = _as_array(decoder.decode(contents))
     if not writable:
         array.flags.writeable = False
     return array
@@ -108,9 +116,9 @@ def decode_records(
     decoder: Decoder, contents: Term, writable: bool, description: Term, shape: Any
 ) -> np.ndarray:
     dtype = decode_dtype(decoder, description)
-    if dtype.hasobject:
+    if dtype.hasobject:  # the bytes would be taken for pointers
         raise FormatError("The file gives raw bytes for an array of objects.")
-    array = np.ndarray(shape, dtype, _flat(decoder, contents))
+    array = np.ndarray(shape, dtype, _read_bytes(decoder, contents))
     if not writable:
         array.flags.writeable = False
     return array
@@ -127,18 +135,20 @@ def decode_objects(decoder: Decoder, shape: tuple[int, ...], *items: Term) -> np
     return array
 
 
-def _raw(data: bytes | bytearray) -> torch.Tensor:
-    return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+def _add_bytes(encoder: Encoder, data: bytes | bytearray) -> Term:
+    """Store bytes as a tensor. It is a copy that no model holds, and yet must not become a stand-in."""
+    tensor = torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+    return encoder.tensors.add(tensor, PINNED, only_held=False)
 
 
-def _flat(decoder: Decoder, contents: Term) -> np.ndarray:
-    array = _numpy(decoder.decode(contents))
+def _read_bytes(decoder: Decoder, contents: Term) -> np.ndarray:
+    array = _as_array(decoder.decode(contents))
     if array.size > 1 and array.strides != (1,):
         raise FormatError("The file holds bytes that are not one plain run.")
     return array
 
 
-def _numpy(tensor: torch.Tensor) -> np.ndarray:
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
     if tensor.is_meta:  # a stand-in, in a loaded model's recording
         tensor = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
     return tensor.numpy()

@@ -16,20 +16,26 @@ class Codec(NamedTuple):
     direct: bool
 
 
-DECODERS: dict[str, Callable[..., Any]] = {}
-_EXACT: dict[type, Codec] = {}
-_INHERITED: dict[type, Codec] = {}
+DECODERS: dict[str, Callable[..., Any]] = {}  # by kind
+_FOR_EXACT_CLASS: dict[type, Codec] = {}
+_FOR_SUBCLASSES: dict[type, Codec] = {}
 
 
 def encodes(*classes: type, subclasses: bool = False, direct: bool = False) -> Callable[[F], F]:
+    """Register the function that encodes instances of just these classes, or also of their `subclasses`."""
+    table = _FOR_SUBCLASSES if subclasses else _FOR_EXACT_CLASS
+
     def register(function: F) -> F:
-        (_INHERITED if subclasses else _EXACT).update(dict.fromkeys(classes, Codec(function, direct)))
+        for cls in classes:
+            table[cls] = Codec(function, direct)
         return function
 
     return register
 
 
 def decodes(kind: str) -> Callable[[F], F]:
+    """Register the function that decodes entries of this kind."""
+
     def register(function: F) -> F:
         DECODERS[kind] = function
         return function
@@ -37,8 +43,12 @@ def decodes(kind: str) -> Callable[[F], F]:
     return register
 
 
-def _find(cls: type) -> Codec:
-    return _EXACT.get(cls) or next(_INHERITED[base] for base in cls.__mro__ if base in _INHERITED)
+@functools.lru_cache(maxsize=4096)
+def _find_codec(cls: type) -> Codec:
+    """Return the codec for a class, or else for its nearest base. That of `object` takes all the rest."""
+    if cls in _FOR_EXACT_CLASS:
+        return _FOR_EXACT_CLASS[cls]
+    return next(_FOR_SUBCLASSES[base] for base in cls.__mro__ if base in _FOR_SUBCLASSES)
 
 
-codec_for: Callable[[type], Codec] = functools.lru_cache(maxsize=4096)(_find)
+codec_for: Callable[[type], Codec] = _find_codec  # mypy does not take a class for hashable

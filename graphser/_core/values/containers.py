@@ -9,7 +9,7 @@ from typing import Any
 from graphser._core.expansion import hashable
 from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
-from graphser._core.values.encoder import Encoder
+from graphser._core.values.encoder import Encoder, PendingWeakRef
 from graphser._core.values.objects import set_attributes
 from graphser.errors import Unstorable
 from graphser.graph import Term
@@ -35,7 +35,9 @@ def decode_tuple(decoder: Decoder, *items: Term) -> tuple[Any, ...]:
 
 @encodes(dict)
 def encode_dict(encoder: Encoder, value: dict[Any, Any]) -> Entry:
-    return ("dict", *encoder.entries(value)) if value else ("dict",)
+    if not value:  # as most tables of a module are
+        return ("dict",)
+    return "dict", *encoder.entries(value)
 
 
 @decodes("dict")
@@ -46,7 +48,8 @@ def decode_dict(decoder: Decoder, *items: Term) -> dict[Any, Any]:
 @encodes(OrderedDict)
 def encode_ordered(encoder: Encoder, value: OrderedDict[Any, Any]) -> Entry:
     if vars(value):  # a state_dict has `_metadata`
-        return "attributed", *encoder.each([dict(vars(value))]), *encoder.entries(value)
+        attributes = encoder.encode(dict(vars(value)), 0)
+        return "attributed", attributes, *encoder.entries(value)
     return "ordered", *encoder.entries(value)
 
 
@@ -81,7 +84,8 @@ def _filled(decoder: Decoder, mapping: Any, items: tuple[Term, ...]) -> Any:
 
 @encodes(MappingProxyType)
 def encode_proxy(encoder: Encoder, value: MappingProxyType[Any, Any]) -> Entry:
-    return "proxy", encoder.encode(gc.get_referents(value)[0])  # the mapping itself, which may be shared
+    mapping = gc.get_referents(value)[0]  # the only way to the mapping itself, which others may hold too
+    return "proxy", encoder.encode(mapping)
 
 
 @decodes("proxy")
@@ -103,13 +107,16 @@ def decode_deque(decoder: Decoder, maxlen: int | None, *items: Term) -> deque[An
 
 @encodes(set, frozenset)
 def encode_set(encoder: Encoder, value: set[Any] | frozenset[Any]) -> Entry:
-    """Members are sorted, so that the bytes depend neither on hash seeds nor on addresses."""
+    """Store the members sorted, so that the bytes depend neither on hash seeds nor on addresses."""
 
     def order(member: Any) -> tuple[str, str]:
-        if isinstance(member, tuple | frozenset):
-            parts = map(order, member)
-            return type(member).__name__, repr(list(parts) if isinstance(member, tuple) else sorted(parts))
-        return type(member).__name__, repr(encoder.memo.get(id(member), member))
+        if isinstance(member, tuple):
+            text = repr(list(map(order, member)))
+        elif isinstance(member, frozenset):
+            text = repr(sorted(map(order, member)))
+        else:  # an object's own repr may show its address, so its term is better if it has one
+            text = repr(encoder.memo.get(id(member), member))
+        return type(member).__name__, text
 
     return type(value).__name__, *encoder.each(sorted(value, key=order))
 
@@ -128,15 +135,18 @@ def decode_frozenset(decoder: Decoder, *items: Term) -> frozenset[Any]:
 
 @encodes(weakref.ref)
 def encode_weak(encoder: Encoder, value: weakref.ref[Any]) -> Entry:
-    """The entry is finished by `settle_weak`, once it is known whether the target is stored."""
+    """Store a dead reference. `settle_weak` gives it its target, once it is known whether that is stored."""
     if value.__callback__ is not None:
         raise Unstorable("it is a weak reference with a callback")
-    if (target := value()) is not None:
-        encoder.weak.append((encoder.memo[id(value)], target, encoder.owner, [*encoder.path]))
+    target = value()
+    if target is not None:
+        ref = encoder.memo[id(value)]
+        encoder.weak.append(PendingWeakRef(ref, target, encoder.owner, encoder.path.copy()))
     return "weak", None
 
 
 def settle_weak(encoder: Encoder, ref: int, target: Any) -> None:
+    """Finish the entry of a weak reference. Its target must be stored anyway, or have a name."""
     term = encoder.memo.get(id(target))
     if term is None:
         if not (callable(target) and hasattr(target, "__qualname__")):
@@ -150,4 +160,6 @@ def settle_weak(encoder: Encoder, ref: int, target: Any) -> None:
 
 @decodes("weak")
 def decode_weak(decoder: Decoder, target: Term) -> weakref.ref[Any]:
-    return weakref.ref(set() if target is None else decoder.decode(target))  # the set dies at once
+    if target is None:
+        return weakref.ref(set())  # the set dies at once, which leaves a dead reference
+    return weakref.ref(decoder.decode(target))

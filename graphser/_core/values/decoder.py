@@ -17,25 +17,33 @@ from graphser.graph.graph import owned
 from graphser.graph.limits import MAX_NESTING
 from graphser.graph.terms import ATOMS
 
-_EMPTY = {"dict": dict, "list": list, "size": torch.Size}
+# By kind, what makes the value of an entry without fields.
+_EMPTY_VALUES = {"dict": dict, "list": list, "size": torch.Size}
 _DEEPEST = 4 * MAX_NESTING  # a constructor's argument may be a module that has arguments in turn
 
 
 class Decoder:
-    """One copy of a graph's values. Decoding a reference twice gives the same object."""
+    """One copy of a graph's values. Decoding a reference twice gives the same object.
+
+    `names` resolves and audits names, `tensors` reads tensors, and `node` returns a node's module by name.
+    """
 
     def __init__(
         self, graph: Graph, names: Resolver, tensors: TensorStore, node: Callable[[str], Any]
     ) -> None:
-        self.graph, self.names, self.tensors, self.node = graph, names, tensors, node
-        self.memo: dict[int, Any] = {}
-        self.hook_ids: dict[int, int] = {}
+        self.graph = graph
+        self.names = names
+        self.tensors = tensors
+        self.node = node
+        self.memo: dict[int, Any] = {}  # by `ValueRef`
+        self.hook_ids: dict[int, int] = {}  # by a hook's number in the file
         self.objects: list[Any] = []  # plain objects, for the libraries' `on_load` rules
-        self._open: list[int] = []
         self.depth = 0
-        self._next_stack = LEVELS_PER_STACK
+        self._in_progress: list[ValueRef] = []  # the entries being decoded, the innermost last
+        self._next_stack_at = LEVELS_PER_STACK  # the depth at which a fresh stack is due
 
     def decode(self, term: Term) -> Any:
+        """Return the value for a term. The most frequent terms are tested first."""
         kind = type(term)
         if kind in ATOMS:
             return term
@@ -45,8 +53,9 @@ class Decoder:
             if term in self.memo:
                 return self.memo[term]
             entry = self.graph.values[term]
-            if len(entry) == 1 and entry[0] in _EMPTY:  # the most frequent, and nothing can go wrong
-                return self.memo.setdefault(term, _EMPTY[entry[0]]())
+            if len(entry) == 1 and entry[0] in _EMPTY_VALUES:
+                # Modules hold many empty tables. These cannot fail or recurse, so they need no bookkeeping.
+                return self.memo.setdefault(term, _EMPTY_VALUES[entry[0]]())
             return self.nested(self._entry, term)
         if kind is NodePointer:
             return self.node(term.target_id)
@@ -59,52 +68,59 @@ class Decoder:
         return self.nested(self._in_place, term)
 
     def each(self, terms: Iterable[Term]) -> list[Any]:
+        """Return the values for several terms. Atoms, which most are, are spared a call."""
         return [term if type(term) in ATOMS else self.decode(term) for term in terms]
 
     def pairs(self, terms: tuple[Term, ...]) -> Iterable[tuple[Any, Any]]:
-        values = self.each(terms)
-        return zip(hashable(values[::2]), values[1::2], strict=True)
+        """Decode keys and values that are stored in turn. The keys are safe to hash."""
+        decoded = self.each(terms)
+        keys = hashable(decoded[::2])
+        return zip(keys, decoded[1::2], strict=True)
 
     def remember(self, value: Any) -> Any:
         """Announce the value being decoded before it is filled, so that it may hold itself."""
-        self.memo[self._open[-1]] = value
+        self.memo[self._in_progress[-1]] = value
         return value
 
     def device(self, saved: torch.device) -> torch.device:
+        """Return the device that takes the place of a saved one in this load."""
         return self.tensors.placement.device_for(saved)
 
     def nested(self, function: Callable[[Any], Any], argument: Any) -> Any:
-        """Go one level deeper."""
+        """Call a function one level deeper: on a fresh stack when one is due, and never without end."""
         self.depth += 1
-        before = self._next_stack
+        before = self._next_stack_at
         try:
             if self.depth < before:
                 return function(argument)
             if self.depth > _DEEPEST:
                 raise FormatError(f"The file nests values more than {MAX_NESTING:,} deep, or in a circle.")
-            self._next_stack += LEVELS_PER_STACK
+            self._next_stack_at += LEVELS_PER_STACK
             return on_fresh_stack(function, argument)
         finally:
             self.depth -= 1
-            self._next_stack = before
+            self._next_stack_at = before
 
     def _in_place(self, term: Term) -> Any:
         kind = type(term)
         if kind is tuple or kind is list:
             return kind(self.each(term))
         if kind is dict or kind is OrderedDict:
-            return kind(zip(hashable(self.each(term)), self.each(term.values())))
+            keys = hashable(self.each(term))
+            return kind(zip(keys, self.each(term.values())))
         raise FormatError(f"The graph holds a {kind.__name__}, which is not a stored value.")
 
     def _entry(self, ref: ValueRef) -> Any:
         kind, *fields = self.graph.values[ref]
         if kind not in DECODERS:
             raise FormatError(f"The file holds a value of the unknown kind {kind!r}. Upgrade graphser.")
-        self._open.append(ref)
+        self._in_progress.append(ref)
         try:
-            return self.memo.setdefault(ref, DECODERS[kind](self, *fields))
+            value = DECODERS[kind](self, *fields)
+            # Through a cycle, a tuple may have been decoded again meanwhile. Then that one counts.
+            return self.memo.setdefault(ref, value)
         except BaseException:
-            self.memo.pop(ref, None)
+            self.memo.pop(ref, None)  # it may have been remembered, and is only half filled
             raise
         finally:
-            self._open.pop()
+            self._in_progress.pop()

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphser._core.names import name_of
 from graphser._core.tensors.table import TensorTable
@@ -10,85 +10,115 @@ from graphser._core.values.codecs import codec_for
 from graphser._core.values.stack import LEVELS_PER_STACK, on_fresh_stack
 from graphser.errors import Unstorable
 from graphser.graph import Name, Term, ValueRef
+from graphser.graph.entries import Entry
 from graphser.graph.limits import MAX_INLINE, MAX_NESTING
 from graphser.graph.terms import ATOMS
 
-_STATE = frozenset({tuple})
-_COPIED_LEVELS = 4
-_ARGUMENTS = frozenset({tuple, list, dict, OrderedDict})
+# The containers that are copied in place, and so lose their identity. Others become entries.
+_IN_PLACE_IN_STATE = frozenset({tuple})
+_IN_PLACE_IN_ARGUMENTS = frozenset({tuple, list, dict, OrderedDict})
+# Below so many levels a container is copied only once: sharing that doubles at each level would never end.
+_FREELY_COPIED_LEVELS = 4
 
 
 class Key(str):
     """A step of a path that `skip=` can name: an attribute, or the key of a dict."""
 
 
+class PendingWeakRef(NamedTuple):
+    """A weak reference whose entry waits until it is known whether its target is stored."""
+
+    ref: ValueRef
+    target: Any
+    owner: str | None  # with the path, where it was found
+    path: list[object]
+
+
 class Encoder:
-    """The tables of one save. A subclass adds nodes, and what the libraries' rules say."""
+    """The tables of one save, and the methods with which codecs encode what their values hold.
+
+    A subclass adds nodes and what the libraries' rules say, through `special`, `reducer`, `prepare`,
+    `skips` and `refuse`.
+    """
 
     def __init__(self, *, live: bool) -> None:
         self.live = live  # for `rebuild`: a class or function needs no name, since it stays in this process
-        self.values: list[tuple[Term, ...]] = []
+
+        # What goes into the graph.
+        self.values: list[Entry] = []
         self.tensors = TensorTable()
-        self.named: dict[Name, Any] = {}
-        self.memo: dict[int, Term] = {}
+        self.named: dict[Name, Any] = {}  # every name that is used, and what it stands for
+
+        # What has been met.
+        self.memo: dict[int, Term] = {}  # by the id of a value
         self.alive: list[Any] = []  # so that no id in the memo is used again
+        self.hook_numbers: dict[int, int] = {}  # by the id that torch gave a hook
+        self.weak: list[PendingWeakRef] = []
+        self._copied_deep: dict[int, Any] = {}  # by id: containers below `_FREELY_COPIED_LEVELS`
+
+        # Where the walk is.
         self.owner: str | None = None  # the node being described
-        self.path: list[object] = []  # from there
-        self._inlined: dict[int, Any] = {}
-        self.hook_numbers: dict[int, int] = {}
-        self.building: set[int] = set()  # objects whose constructor's arguments are being encoded
-        self.weak: list[tuple[ValueRef, Any, str | None, list[object]]] = []
-        self.only_held = False  # store a tensor that was not met before as a stand-in
+        self.path: list[object] = []  # from there to the value in hand
+        self.building: set[int] = set()  # ids of the objects whose `__reduce__` arguments are being encoded
+        self.only_held = False  # a tensor whose memory the model does not hold becomes a stand-in
+        self._next_stack_at = LEVELS_PER_STACK  # the length of the path at which a fresh stack is due
+
+    # What codecs call.
 
     def encode(self, value: Any, step: object = None) -> Term:
         """Return the term for a value. `step` extends the path that an error gives."""
         if type(value) in ATOMS:
             return value
         if type(value) is tuple:
-            return self._in_place(value, step, _STATE, 0)
-        return self._shared(value, step)
+            return self._in_place(value, step, _IN_PLACE_IN_STATE, 0)
+        return self._by_identity(value, step)
 
     def argument(self, value: Any, step: object) -> Term:
         """As `encode`, but lists and dicts are copied in place, where a reader of the call sees them."""
-        return value if type(value) in ATOMS else self._in_place(value, step, _ARGUMENTS, 0)
+        if type(value) in ATOMS:
+            return value
+        return self._in_place(value, step, _IN_PLACE_IN_ARGUMENTS, 0)
 
     def each(self, values: Iterable[Any]) -> list[Term]:
-        return [v if type(v) in ATOMS else self.encode(v, i) for i, v in enumerate(values)]
+        """Return the terms for the items of a sequence. Atoms, which most are, are spared a call."""
+        return [
+            value if type(value) in ATOMS else self.encode(value, index) for index, value in enumerate(values)
+        ]
 
     def pairs(self, items: Iterable[tuple[Any, Any]]) -> list[Term]:
-        """Return keys and values in turn."""
+        """Return the terms for keys and values, in turn."""
         terms = []
-        for number, (key, value) in enumerate(items):
-            step = key if type(key) in (str, int) else number
+        for position, (key, value) in enumerate(items):
+            step = key if type(key) in (str, int) else position
             terms += [self.encode(key, step), self.encode(value, step)]
         return terms
 
     def entries(self, mapping: Mapping[Any, Any]) -> list[Term]:
         """As `pairs`, for attributes and dicts, from which `skip=` may leave some out."""
         terms = []
-        for number, (key, value) in enumerate(mapping.items()):
-            step = Key(key) if type(key) is str else key if type(key) is int else number
-            if not (type(key) is str and self.skips(key, value)):
-                terms += [self.encode(key, step), self.encode(value, step)]
+        for position, (key, value) in enumerate(mapping.items()):
+            step: object
+            if type(key) is str:
+                if self.skips(key, value):
+                    continue
+                step = Key(key)
+            else:
+                step = key if type(key) is int else position
+            terms += [self.encode(key, step), self.encode(value, step)]
         return terms
 
-    def skips(self, key: str, value: Any) -> bool:
-        raise NotImplementedError
-
-    def refuse(self, reason: Unstorable) -> None:
-        """Note that the value in hand cannot be stored. The walk goes on, to find the others."""
-        raise NotImplementedError
-
     def name(self, thing: Any) -> Name:
-        """Return the name of a class or function."""
-        name = name_of(thing) or (self.live and self.alias(thing))
-        if not name:
-            raise Unstorable(
-                f"{getattr(thing, '__qualname__', thing)} cannot be imported by its name. Define it at the "
-                "top level of a module; if it has been defined again since, build the model anew"
-            )
-        self.named[name] = thing
-        return name
+        """Return the name of a class or function, and note that the graph uses it."""
+        name = name_of(thing)
+        if name is not None:
+            self.named[name] = thing
+            return name
+        if self.live:
+            return self.alias(thing)
+        raise Unstorable(
+            f"{getattr(thing, '__qualname__', thing)} cannot be imported by its name. Define it at the "
+            "top level of a module; if it has been defined again since, build the model anew"
+        )
 
     def alias(self, thing: Any) -> Name:
         """Make up a name, which only this process can resolve."""
@@ -96,21 +126,31 @@ class Encoder:
         self.named[name] = thing
         return name
 
-    def entry(self, value: Any, encode: Callable[[Any, Any], tuple[Term, ...]]) -> ValueRef:
-        """Add a value to the table. Its place is reserved first, so that it may hold itself."""
+    def entry(self, value: Any, encode: Callable[[Any, Any], Entry]) -> ValueRef:
+        """Add the entry that `encode` makes for a value.
+
+        Its place is reserved first, so that the value may hold itself.
+        """
         ref = self.remember(value, ValueRef(len(self.values)))
         self.values.append(("unfinished",))
         try:
             self.values[ref] = encode(self, value)
         except Unstorable:
-            del self.memo[id(value)]
+            del self.memo[id(value)]  # so that it is refused again wherever else it is held
             raise
         return ref
 
     def remember(self, value: Any, term: Term) -> Term:
+        """Use this term whenever the same object is met again, and return it."""
         self.memo[id(value)] = term
         self.alive.append(value)
         return term
+
+    def tables(self) -> list[Any]:
+        """Return the lists and dicts that grow as values are encoded, for `truncator`."""
+        return [self.values, self.weak, self.named, self.memo, self.hook_numbers, *self.tensors.tables()]
+
+    # What a subclass supplies.
 
     def special(self, value: Any) -> Term | None:
         """Return the term of a value that no codec handles: a node, or a library's constant."""
@@ -121,66 +161,80 @@ class Encoder:
         return None
 
     def prepare(self, obj: Any, state: dict[str, Any]) -> dict[str, Any]:
-        """Return an object's attributes as they are to be stored."""
+        """Return a copy of an object's attributes, as they are to be stored."""
         raise NotImplementedError
 
-    def tables(self) -> list[Any]:
-        """Return the lists and dicts that grow as values are encoded."""
-        return [self.values, self.weak, self.named, self.memo, self.hook_numbers, *self.tensors.tables()]
+    def skips(self, key: str, value: Any) -> bool:
+        """Tell whether `skip=` leaves out this attribute or item of the value in hand."""
+        raise NotImplementedError
 
-    def _in_place(self, value: Any, step: object, kinds: frozenset[type], depth: int) -> Term:
-        kind = type(value)
-        if kind in ATOMS:
+    def refuse(self, reason: Unstorable) -> None:
+        """Note that the value in hand cannot be stored. The walk goes on, to find the others."""
+        raise NotImplementedError
+
+    # The walk.
+
+    def _in_place(self, value: Any, step: object, copied: frozenset[type], depth: int) -> Term:
+        """Copy a container of one of the `copied` types, with terms for its items. Encode anything else."""
+        cls = type(value)
+        if cls in ATOMS:
             return value
-        if kind not in kinds or depth >= MAX_INLINE:
-            return self._shared(value, step)
+        if cls not in copied or depth >= MAX_INLINE:
+            return self._by_identity(value, step)
         is_mapping = isinstance(value, dict)
-        if is_mapping and not ATOMS.issuperset(map(type, value)):
-            return self._shared(value, step)
-        if ATOMS.issuperset(map(type, value.values() if is_mapping else value)):
-            return kind(value)
-        if depth >= _COPIED_LEVELS:  # sharing that doubles at each level would never end if it were copied
-            if id(value) in self._inlined:
-                return self._shared(value, step)
-            self._inlined[id(value)] = value
+        if is_mapping and not ATOMS.issuperset(map(type, value)):  # a key in place must be an atom
+            return self._by_identity(value, step)
+        items = value.values() if is_mapping else value
+        if ATOMS.issuperset(map(type, items)):  # as a shape or a kernel's size: it is its own term
+            return cls(value)
+        if depth >= _FREELY_COPIED_LEVELS:
+            if id(value) in self._copied_deep:
+                return self._by_identity(value, step)
+            self._copied_deep[id(value)] = value
         self.path.append(step)
         try:
             if is_mapping:
-                return kind({k: self._in_place(v, k, kinds, depth + 1) for k, v in value.items()})
-            return kind([self._in_place(v, i, kinds, depth + 1) for i, v in enumerate(value)])
+                return cls({key: self._in_place(item, key, copied, depth + 1) for key, item in value.items()})
+            return cls([self._in_place(item, index, copied, depth + 1) for index, item in enumerate(value)])
         finally:
             self.path.pop()
 
-    def _shared(self, value: Any, step: object) -> Term:
-        term = self.memo.get(id(value))
-        if term is not None and id(value) not in self.building:
-            return term
+    def _by_identity(self, value: Any, step: object) -> Term:
+        """Encode an object the first time that it is met, and give the same term ever after.
+
+        One that cannot be stored is reported to `refuse`, and gets the term None.
+        """
+        known = self.memo.get(id(value))
+        if known is not None and id(value) not in self.building:
+            return known
         path = self.path
         path.append(step)
         try:
-            if term is not None:
+            if known is not None:
                 raise Unstorable("it holds itself among the arguments that its __reduce__ gives")
-            if len(path) < self._next_stack:
+            if len(path) < self._next_stack_at:
                 return self._dispatch(value)
-            return self._deeper(value)
+            return self._dispatch_on_fresh_stack(value)
         except Unstorable as error:
             self.refuse(error)
             return None
         finally:
             path.pop()
 
-    _next_stack = LEVELS_PER_STACK
-
-    def _deeper(self, value: Any) -> Term:
-        if len(self.path) > MAX_NESTING:
+    def _dispatch_on_fresh_stack(self, value: Any) -> Term:
+        """Go on where Python's stack would soon be full. The limit on nesting is checked only here."""
+        depth = len(self.path)
+        if depth > MAX_NESTING:
             raise Unstorable(f"it is nested more than {MAX_NESTING:,} deep. Flatten it")
-        before, self._next_stack = self._next_stack, min(len(self.path) + LEVELS_PER_STACK, MAX_NESTING + 1)
+        before = self._next_stack_at
+        self._next_stack_at = min(depth + LEVELS_PER_STACK, MAX_NESTING + 1)
         try:
             return on_fresh_stack(self._dispatch, value)
         finally:
-            self._next_stack = before
+            self._next_stack_at = before
 
     def _dispatch(self, value: Any) -> Term:
+        """Hand a value that has not been met before to its codec."""
         term = self.special(value)
         if term is not None:
             return term
@@ -189,12 +243,13 @@ class Encoder:
 
 
 def truncator(tables: list[Any]) -> Callable[[], None]:
-    """Return a function that cuts lists and dicts back to their present lengths."""
+    """Return a function that cuts lists and dicts back to their present lengths, to undo an attempt."""
     lengths = list(map(len, tables))
 
     def truncate() -> None:
         for table, length in zip(tables, lengths):
+            remove_last = table.popitem if isinstance(table, dict) else table.pop
             while len(table) > length:
-                table.popitem() if isinstance(table, dict) else table.pop()
+                remove_last()
 
     return truncate

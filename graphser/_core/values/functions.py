@@ -12,7 +12,7 @@ from graphser._core.values.inner_functions import find_inner_function, identify_
 from graphser._core.values.objects import set_attributes
 from graphser.errors import FormatError, Unresolved, Unstorable
 from graphser.graph import Name, Term
-from graphser.graph.entries import Entry
+from graphser.graph.entries import Entry, InnerFunctionEntry
 from graphser.graph.terms import is_dunder
 
 
@@ -27,42 +27,42 @@ def encode_function(encoder: Encoder, value: types.FunctionType) -> Term:
 
 
 def encode_inner(encoder: Encoder, function: types.FunctionType) -> Entry:
+    """Store a lambda or inner function: what finds its code again, and the values that it has captured."""
     if encoder.live:
-        name, digest = encoder.alias(function), None
+        name = encoder.alias(function)
+        digest = None
     else:
         name, digest = identify_inner_function(function)
         encoder.named[name] = function
-    code = function.__code__
-    closure = encoder.pairs(zip(code.co_freevars, function.__closure__ or ()))
-    defaults = encoder.each([function.__defaults__, function.__kwdefaults__])
-    return "inner", name, digest, tuple(closure), *defaults, *_decoration(encoder, function)
+    cells = zip(function.__code__.co_freevars, function.__closure__ or ())
+    closure = tuple(encoder.pairs(cells))
+    defaults, keyword_defaults = encoder.each([function.__defaults__, function.__kwdefaults__])
+    wrapped, attributes = _encode_decoration(encoder, function)
+    entry = InnerFunctionEntry(
+        "inner", name, digest, closure, defaults, keyword_defaults, wrapped, attributes
+    )
+    return tuple(entry)
 
 
 @decodes("inner")
-def decode_inner(
-    decoder: Decoder,
-    name: Name,
-    digest: str | None,
-    closure: Any,
-    defaults: Term,
-    named: Term,
-    *decoration: Term,
-) -> Any:
-    code, namespace = find_inner_function(decoder.names.resolve_enclosing(name), name, digest)
-    cells = dict(decoder.pairs(closure))
+def decode_inner(decoder: Decoder, *fields: Term) -> Any:
+    entry = InnerFunctionEntry("inner", *fields)
+    enclosing = decoder.names.resolve_enclosing(entry.name)
+    code, namespace = find_inner_function(enclosing, entry.name, entry.digest)
+    cells = dict(decoder.pairs(entry.closure))
     if cells.keys() != set(code.co_freevars):
-        raise Unresolved(f"{name} now uses other variables than when it was saved.")
-    function = types.FunctionType(code, namespace, closure=tuple(cells[key] for key in code.co_freevars))
-    decoder.remember(function)
-    function.__defaults__, function.__kwdefaults__ = decoder.each([defaults, named])
-    return _decorate(decoder, function, *decoration)
+        raise Unresolved(f"{entry.name} now uses other variables than when it was saved.")
+    closure = tuple(cells[variable] for variable in code.co_freevars)
+    function = decoder.remember(types.FunctionType(code, namespace, closure=closure))
+    function.__defaults__, function.__kwdefaults__ = decoder.each([entry.defaults, entry.keyword_defaults])
+    return _decorate(decoder, function, entry.wrapped, entry.attributes)
 
 
 @encodes(types.CellType)
 def encode_cell(encoder: Encoder, cell: types.CellType) -> Entry:
     try:
         contents = cell.cell_contents
-    except ValueError:
+    except ValueError:  # its variable has not been assigned
         return ("cell",)
     return "cell", encoder.encode(contents)
 
@@ -77,6 +77,7 @@ def decode_cell(decoder: Decoder, *contents: Term) -> types.CellType:
 
 @encodes(types.BuiltinFunctionType, direct=True)
 def encode_builtin(encoder: Encoder, value: Any) -> Term:
+    """Store a function written in C by its name, or as a method if it is bound, as `items.append` is."""
     if name_of(value) or value.__self__ is None or isinstance(value.__self__, types.ModuleType):
         return encoder.name(value)
     return encoder.entry(value, encode_method)
@@ -90,24 +91,32 @@ def encode_method(encoder: Encoder, method: Any) -> Entry:
         raise Unstorable(f"{method.__qualname__} is written in C and has no name. Wrap it in a function")
     if is_dunder(getattr(function, "__name__", "")):
         raise Unstorable(f"a file may not name the method {function.__name__}. Wrap it in a function")
-    return "method", _method_name(encoder, function, owner), encoder.encode(owner)
+    return "method", _encode_unbound(encoder, function, owner), encoder.encode(owner)
 
 
-def _method_name(encoder: Encoder, function: Any, owner: Any) -> Term:
-    """A decorator may have hidden a method's name, but its class still knows it."""
-    if not name_of(function):
-        for cls in (owner if isinstance(owner, type) else type(owner)).__mro__:
-            for key in vars(cls):
-                if follow_name(cls, [key]) is function and not is_dunder(key) and (home := name_of(cls)):
-                    name = Name(home.module, f"{home.qualname}.{key}")
-                    encoder.named[name] = function
-                    return name
+def _encode_unbound(encoder: Encoder, function: Any, owner: Any) -> Term:
+    """Return the term for a method's function.
+
+    A decorator may have hidden its name. Then it goes by the key under which its class holds it.
+    """
+    if name_of(function):
+        return encoder.encode(function)
+    owner_class = owner if isinstance(owner, type) else type(owner)
+    for cls in owner_class.__mro__:
+        for key in vars(cls):
+            if follow_name(cls, [key]) is not function or is_dunder(key):
+                continue
+            if class_name := name_of(cls):
+                name = Name(class_name.module, f"{class_name.qualname}.{key}")
+                encoder.named[name] = function
+                return name
     return encoder.encode(function)
 
 
 @decodes("method")
 def decode_method(decoder: Decoder, function: Term, owner: Term) -> Any:
-    unbound, obj = decoder.decode(function), decoder.decode(owner)
+    unbound = decoder.decode(function)
+    obj = decoder.decode(owner)
     if isinstance(unbound, types.MethodDescriptorType):
         return unbound.__get__(obj)
     return types.MethodType(unbound, obj)
@@ -115,12 +124,10 @@ def decode_method(decoder: Decoder, function: Term, owner: Term) -> Any:
 
 @encodes(functools.partial)
 def encode_partial(encoder: Encoder, value: functools.partial[Any]) -> Entry:
-    call = (
-        encoder.encode(value.func),
-        encoder.encode(value.args),
-        tuple(encoder.pairs(value.keywords.items())),
-    )
-    return "partial", *call, *_decoration(encoder, value)
+    function = encoder.encode(value.func)
+    args = encoder.encode(value.args)
+    keywords = tuple(encoder.pairs(value.keywords.items()))
+    return "partial", function, args, keywords, *_encode_decoration(encoder, value)
 
 
 @decodes("partial")
@@ -132,14 +139,15 @@ def decode_partial(decoder: Decoder, function: Term, args: Term, keywords: Any, 
     return _decorate(decoder, decoder.remember(value), *decoration)
 
 
-def _decoration(encoder: Encoder, function: Any) -> Entry:
-    """What `functools.wraps` pointed it at, and its own attributes."""
+def _encode_decoration(encoder: Encoder, function: Any) -> tuple[Term, tuple[Term, ...]]:
+    """Return what `functools.wraps` pointed a function at, and its own attributes as pairs."""
     attributes = vars(function)
     own = [(key, value) for key, value in attributes.items() if not is_dunder(key)]
     return encoder.encode(attributes.get("__wrapped__")), tuple(encoder.pairs(own))
 
 
 def _decorate(decoder: Decoder, function: Any, wrapped: Term, attributes: Any) -> Any:
+    """Give a function what `_encode_decoration` has stored, and return it."""
     if wrapped is not None:
         original = decoder.decode(wrapped)
         if not callable(original):

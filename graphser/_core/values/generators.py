@@ -1,4 +1,8 @@
-"""NumPy's random generators. They need no trusted name: an empty bit generator would crash when filled."""
+"""NumPy's random generators.
+
+They have codecs in place of names in the trust table. With a trusted name a file could make an empty bit
+generator, which crashes the interpreter when it is given a state.
+"""
 
 from typing import Any
 
@@ -10,7 +14,9 @@ from graphser._core.values.encoder import Encoder
 from graphser.graph import Term
 from graphser.graph.entries import Entry
 
-_BITS = {c.__name__: c for c in (random.MT19937, random.PCG64, random.PCG64DXSM, random.Philox, random.SFC64)}
+_BIT_GENERATORS = {
+    cls.__name__: cls for cls in (random.MT19937, random.PCG64, random.PCG64DXSM, random.Philox, random.SFC64)
+}
 
 
 @encodes(random.SeedSequence)
@@ -23,14 +29,14 @@ def decode_seeds(decoder: Decoder, *state: Term) -> random.SeedSequence:
     return random.SeedSequence(**dict(decoder.pairs(state)))
 
 
-@encodes(*_BITS.values())
+@encodes(*_BIT_GENERATORS.values())
 def encode_bits(encoder: Encoder, bits: random.BitGenerator) -> Entry:
     return "bits", type(bits).__name__, *encoder.each([bits.seed_seq, bits.state])
 
 
 @decodes("bits")
-def decode_bits(decoder: Decoder, kind: str, seeds: Term, state: Term) -> Any:
-    bits = _BITS[kind](decoder.decode(seeds) or 0)
+def decode_bits(decoder: Decoder, class_name: str, seeds: Term, state: Term) -> Any:
+    bits = _BIT_GENERATORS[class_name](decoder.decode(seeds) or 0)  # one seeded the legacy way has no seeds
     bits.state = decoder.decode(state)
     return bits
 

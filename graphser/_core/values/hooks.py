@@ -1,4 +1,8 @@
-"""Tables of hooks and their handles. Ids are numbered from zero in the file, and drawn afresh at load."""
+"""Tables of hooks, and their handles.
+
+torch draws the ids of hooks from one counter for the whole process. A file numbers them from zero, so that
+its bytes do not depend on that counter. A load draws new ids, so that none collides with a later hook's.
+"""
 
 from collections import OrderedDict
 from typing import Any
@@ -12,10 +16,11 @@ from graphser._core.values.encoder import Encoder
 from graphser.graph import Term
 from graphser.graph.entries import Entry
 
-Table = OrderedDict[int, Any]
+Table = dict[int, Any]
 
 
 def encode_hooks(encoder: Encoder, table: Table | None, step: str | None) -> Term:
+    """Return the term for a table of hooks, which is None for an empty one."""
     if not table:
         return None
     if id(table) in encoder.memo:
@@ -28,7 +33,8 @@ def encode_hooks(encoder: Encoder, table: Table | None, step: str | None) -> Ter
 
 
 def _encode_table(encoder: Encoder, table: Table) -> Entry:
-    return "hooks", tuple([_number(encoder, hook_id) for hook_id in table]), *encoder.each(table.values())
+    numbers = tuple([_number(encoder, hook_id) for hook_id in table])
+    return "hooks", numbers, *encoder.each(table.values())
 
 
 @decodes("hooks")
@@ -41,7 +47,7 @@ def decode_hooks(decoder: Decoder, numbers: tuple[int, ...], *hooks: Term) -> Ta
 
 @encodes(_WrappedHook)
 def encode_wrapped(encoder: Encoder, wrapped: _WrappedHook) -> Entry:
-    """torch's holder for a hook of `load_state_dict`. Every GPyTorch module has one."""
+    """Store torch's holder for a hook of `load_state_dict`. Every GPyTorch module has one."""
     module = wrapped.module() if wrapped.with_module else None
     return "wrapped", encoder.encode(wrapped.hook), encoder.encode(module)
 
@@ -60,6 +66,7 @@ def decode_wrapped(decoder: Decoder, hook: Term, module: Term) -> _WrappedHook:
 
 @encodes(RemovableHandle)
 def encode_handle(encoder: Encoder, handle: RemovableHandle) -> Entry:
+    """Store a handle with the tables that still hold its hook."""
     tables = [ref() for ref in (handle.hooks_dict_ref, *handle.extra_dict_ref)]
     terms = [encode_hooks(encoder, table, None) for table in tables if table and handle.id in table]
     return "handle", _number(encoder, handle.id), *terms
@@ -67,7 +74,7 @@ def encode_handle(encoder: Encoder, handle: RemovableHandle) -> Entry:
 
 @decodes("handle")
 def decode_handle(decoder: Decoder, number: int, *tables: Term) -> RemovableHandle:
-    first, *others = decoder.each(tables) or [OrderedDict()]
+    first, *others = decoder.each(tables) or [OrderedDict()]  # a removed hook is in no table
     handle = RemovableHandle(first, extra_dict=others)
     handle.id = fresh_id(decoder, number)
     return handle
@@ -78,6 +85,7 @@ def _number(encoder: Encoder, hook_id: int) -> int:
 
 
 def fresh_id(decoder: Decoder, number: int) -> int:
+    """Return the id for the hook with this number in the file. Making a handle draws one."""
     if number not in decoder.hook_ids:
         decoder.hook_ids[number] = RemovableHandle(OrderedDict()).id
     return decoder.hook_ids[number]

@@ -11,20 +11,27 @@ from graphser._core.values.decoder import Decoder
 from graphser._core.values.tensors import decode_data
 from graphser.errors import FormatError, GraphserError
 from graphser.graph import Graph, TensorRef, Term
+from graphser.graph.entries import TensorEntry
 from graphser.graph.graph import owned, tensor_info
 
 
 class NodeValues(Mapping[str, dict[str, Tensor]]):
+    """What `Graph.param_values` returns. It keeps no tensor, so each look-up reads the node's again."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
 
     def __getitem__(self, name: str) -> dict[str, Tensor]:
         node = self._graph.nodes[name]
         members = {**node.parameters, **node.buffers}
-        return {key: read_tensor(self._graph, t) for key, t in members.items() if tensor_info(self._graph, t)}
+        return {
+            key: read_tensor(self._graph, term)
+            for key, term in members.items()
+            if tensor_info(self._graph, term)
+        }
 
     def __contains__(self, name: object) -> bool:
-        return name in self._graph.nodes
+        return name in self._graph.nodes  # Mapping's own would read the tensors
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._graph.nodes)
@@ -47,6 +54,7 @@ def _read(graph: Graph, term: Term) -> Tensor:
     store = TensorStore(graph, Placement())
     if type(term) is TensorRef:
         return store.get(term).detach()
-    _, _, shape, _, _, values, *_ = graph.values[term]
+    entry = TensorEntry(*graph.values[term])
     nothing: Any = None  # the values of a tensor name no class and no node
-    return decode_data(Decoder(graph, nothing, store, nothing), shape, *values)
+    decoder = Decoder(graph, names=nothing, tensors=store, node=nothing)
+    return decode_data(decoder, entry.shape, *entry.data)

@@ -70,20 +70,21 @@ def decode_pattern(decoder: Decoder, text: Term, flags: int) -> re.Pattern[Any]:
 
 @encodes(pathlib.PurePath, subclasses=True)
 def encode_path(encoder: Encoder, value: pathlib.PurePath) -> Entry:
-    """A concrete path comes back as one of the system that loads it."""
-    if not type(value).__module__.startswith("pathlib"):
+    """Store a path as text. A concrete one comes back as a path of the system that loads it."""
+    if not type(value).__module__.startswith("pathlib"):  # a subclass may have state of its own
         return encode_object(encoder, value)
-    return "path", "Path" if isinstance(value, pathlib.Path) else type(value).__name__, value.as_posix()
+    flavour = "Path" if isinstance(value, pathlib.Path) else type(value).__name__
+    return "path", flavour, value.as_posix()
 
 
 @decodes("path")
-def decode_path(decoder: Decoder, kind: str, text: str) -> pathlib.PurePath:
-    return _PATHS[kind](text)
+def decode_path(decoder: Decoder, flavour: str, text: str) -> pathlib.PurePath:
+    return _PATHS[flavour](text)
 
 
 @encodes(enum.Enum, subclasses=True)
 def encode_enum(encoder: Encoder, value: enum.Enum) -> Entry:
-    """A member goes by its name, and a combination of flags by its number."""
+    """Store a member by its name, and a combination of flags by its number."""
     named = type(value).__members__.get(value.name) is value
     return "enum", encoder.name(type(value)), value.name if named else value.value
 
@@ -116,6 +117,7 @@ def encode_device(encoder: Encoder, value: torch.device) -> Entry:
 
 @decodes("device")
 def decode_device(decoder: Decoder, text: str) -> torch.device:
+    """Return the device of this load, where the tensors are. The saved one may not exist here."""
     return decoder.device(torch.device("meta" if text == "meta" else "cpu"))
 
 

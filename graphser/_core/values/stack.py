@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-LEVELS_PER_STACK = 50
+LEVELS_PER_STACK = 50  # of values within values; each takes several of Python's frames
 
 
 def on_fresh_stack(function: Callable[..., Any], *args: Any) -> Any:

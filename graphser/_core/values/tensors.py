@@ -1,4 +1,8 @@
-"""Tensors of every layout and class, and torch's random generators."""
+"""Tensors of every layout and class, and torch's random generators.
+
+A *plain* tensor is a strided `Tensor` or `Parameter` without attributes or hooks, and is just a row of the
+graph's table of tensors. Any other is a `TensorEntry`, whose values lie in such rows.
+"""
 
 import warnings
 from dataclasses import dataclass
@@ -16,13 +20,12 @@ from graphser._core.values.encoder import Encoder
 from graphser._core.values.hooks import encode_hooks
 from graphser._core.values.objects import refuse_dunders, set_attributes
 from graphser.errors import FormatError, Unstorable
-from graphser.graph import Name, Term
+from graphser.graph import Term
 from graphser.graph.blocks import PARAMETER, PINNED, REQUIRES_GRAD
-from graphser.graph.entries import Entry
+from graphser.graph.entries import Entry, TensorEntry
 
-_HOOK_TABLES = "_backward_hooks", "_post_accumulate_grad_hooks"
-_PLAIN_FLAGS = {Tensor: 0, Parameter: PARAMETER}
-_QUANTIZED = torch.qint8, torch.quint8, torch.qint32
+_FLAGS_OF_PLAIN_CLASS = {Tensor: 0, Parameter: PARAMETER}
+_QUANTIZED_DTYPES = torch.qint8, torch.quint8, torch.qint32
 
 
 @dataclass(frozen=True)
@@ -40,15 +43,15 @@ def encode_pinned(encoder: Encoder, value: Pinned) -> Term:
 
 @encodes(Tensor, subclasses=True, direct=True)
 def encode_tensor(encoder: Encoder, tensor: Tensor, flags: int = 0) -> Term:
-    """An ordinary tensor is one row of the graph's table. Any other is an entry that wraps such rows."""
     term = encode_plain(encoder, tensor, flags)
     return encoder.entry(tensor, _encode_unusual) if term is None else term
 
 
 def encode_plain(encoder: Encoder, tensor: Tensor, flags: int = 0) -> Term | None:
-    plain = _PLAIN_FLAGS.get(type(tensor))
+    """Return the term for a plain tensor, and None for any other."""
+    class_flags = _FLAGS_OF_PLAIN_CLASS.get(type(tensor))
     if (
-        plain is None
+        class_flags is None
         or tensor.layout is not torch.strided
         or tensor.__dict__
         or tensor._backward_hooks
@@ -57,11 +60,15 @@ def encode_plain(encoder: Encoder, tensor: Tensor, flags: int = 0) -> Term | Non
         or tensor.is_nested
     ):
         return None
-    flags |= plain | (REQUIRES_GRAD if tensor.requires_grad else 0)
-    return encoder.remember(tensor, encoder.tensors.add(tensor, flags, only_held=encoder.only_held))
+    flags |= class_flags
+    if tensor.requires_grad:
+        flags |= REQUIRES_GRAD
+    ref = encoder.tensors.add(tensor, flags, only_held=encoder.only_held)
+    return encoder.remember(tensor, ref)
 
 
-def add(encoder: Encoder, tensor: Tensor, flags: int = 0) -> Term:
+def add_tensor(encoder: Encoder, tensor: Tensor, flags: int = 0) -> Term:
+    """Add a row for a tensor that only holds the values of something else, and has no identity."""
     return encoder.tensors.add(tensor, flags, only_held=encoder.only_held)
 
 
@@ -72,108 +79,127 @@ def _encode_unusual(encoder: Encoder, tensor: Tensor) -> Entry:
             f"a {cls.__name__} keeps its values in a way of its own. Turn it into an ordinary tensor; "
             "for a sharded model, use graphser.distributed.save"
         )
-    with torch._C.DisableTorchFunctionSubclass():
-        data, trains = Tensor.detach(tensor), tensor.requires_grad
-        tables = [getattr(tensor, table) for table in _HOOK_TABLES]
-    values = _encode_data(encoder, data)
+    with torch._C.DisableTorchFunctionSubclass():  # a subclass may give these another meaning
+        detached = Tensor.detach(tensor)
+        requires_grad = tensor.requires_grad
+        backward_hooks = tensor._backward_hooks
+        accumulate_hooks = tensor._post_accumulate_grad_hooks
+    data = _encode_data(encoder, detached)
     attributes = encoder.prepare(tensor, vars(tensor))
     refuse_dunders(attributes)
-    return (
-        *("tensor", dtype_name(data.dtype), tuple(data.shape), trains),
-        None if cls is Tensor else encoder.name(cls),
-        values,
-        tuple(encoder.entries(attributes)),
-        *[encode_hooks(encoder, table, step) for table, step in zip(tables, _HOOK_TABLES)],
+    entry = TensorEntry(
+        kind="tensor",
+        dtype=dtype_name(detached.dtype),
+        shape=tuple(detached.shape),
+        requires_grad=requires_grad,
+        cls=None if cls is Tensor else encoder.name(cls),
+        data=data,
+        attributes=tuple(encoder.entries(attributes)),
+        backward_hooks=encode_hooks(encoder, backward_hooks, "_backward_hooks"),
+        accumulate_hooks=encode_hooks(encoder, accumulate_hooks, "_post_accumulate_grad_hooks"),
     )
+    return tuple(entry)
 
 
 @decodes("tensor")
-def decode_unusual(
-    decoder: Decoder,
-    dtype: str,
-    shape: Any,
-    trains: bool,
-    name: Name | None,
-    values: Term,
-    attributes: Any,
-    *hooks: Term,
-) -> Tensor:
-    cls = Tensor if name is None else decoder.names.resolve(name)
+def decode_unusual(decoder: Decoder, *fields: Term) -> Tensor:
+    entry = TensorEntry("tensor", *fields)
+    cls = Tensor if entry.cls is None else decoder.names.resolve(entry.cls)
     if not (isinstance(cls, type) and issubclass(cls, Tensor)):
-        raise FormatError(f"The file takes {name} for a class of tensors, which it is not.")
-    tensor = decoder.remember(Tensor._make_subclass(cls, decode_data(decoder, shape, *values), trains))
-    set_attributes(tensor, dict(decoder.pairs(attributes)))
-    for table, term in zip(_HOOK_TABLES, hooks, strict=True):
-        if term is not None:
-            setattr(tensor, table, decoder.decode(term))
+        raise FormatError(f"The file takes {entry.cls} for a class of tensors, which it is not.")
+    data = decode_data(decoder, entry.shape, *entry.data)
+    tensor = decoder.remember(Tensor._make_subclass(cls, data, entry.requires_grad))
+    set_attributes(tensor, dict(decoder.pairs(entry.attributes)))
+    if entry.backward_hooks is not None:
+        tensor._backward_hooks = decoder.decode(entry.backward_hooks)
+    if entry.accumulate_hooks is not None:
+        tensor._post_accumulate_grad_hooks = decoder.decode(entry.accumulate_hooks)
     return tensor
 
 
-def _encode_data(encoder: Encoder, data: Tensor) -> Entry:
+def _encode_data(encoder: Encoder, data: Tensor) -> tuple[Term, ...]:
+    """Return a tensor's layout, followed by the strided tensors and numbers that make up its values."""
     layout = str(data.layout).removeprefix("torch.")
-    if data.is_nested or data.is_mkldnn or (data.is_quantized and data.dtype not in _QUANTIZED):
+    if data.is_nested or data.is_mkldnn or (data.is_quantized and data.dtype not in _QUANTIZED_DTYPES):
         raise Unstorable("nested, MKL-DNN and 4-bit quantized tensors are not supported. Use ordinary ones")
     if data.is_quantized:
-        if data.qscheme() is torch.per_tensor_affine:
-            return "quantized", add(encoder, data.int_repr(), PINNED), data.q_scale(), data.q_zero_point()
-        parts = data.int_repr(), data.q_per_channel_scales(), data.q_per_channel_zero_points()
-        return "quantized", *[add(encoder, part, PINNED) for part in parts], data.q_per_channel_axis()
+        return "quantized", *_encode_quantized(encoder, data)
     if layout == "strided":
-        return layout, add(encoder, data)
+        return layout, add_tensor(encoder, data)
     if layout == "sparse_coo":
-        return layout, add(encoder, data._indices()), add(encoder, data._values()), data.is_coalesced()
-    by_row = layout in ("sparse_csr", "sparse_bsr")
-    indices = (
-        (data.crow_indices(), data.col_indices()) if by_row else (data.ccol_indices(), data.row_indices())
-    )
-    return layout, *[add(encoder, part) for part in (*indices, data.values())]
+        indices = add_tensor(encoder, data._indices())
+        values = add_tensor(encoder, data._values())
+        return layout, indices, values, data.is_coalesced()
+    if layout in ("sparse_csr", "sparse_bsr"):
+        parts = data.crow_indices(), data.col_indices(), data.values()
+    else:
+        parts = data.ccol_indices(), data.row_indices(), data.values()
+    return layout, *[add_tensor(encoder, part) for part in parts]
+
+
+def _encode_quantized(encoder: Encoder, data: Tensor) -> tuple[Term, ...]:
+    integers = add_tensor(encoder, data.int_repr(), PINNED)
+    if data.qscheme() is torch.per_tensor_affine:
+        return integers, data.q_scale(), data.q_zero_point()
+    scales = add_tensor(encoder, data.q_per_channel_scales(), PINNED)
+    zero_points = add_tensor(encoder, data.q_per_channel_zero_points(), PINNED)
+    return integers, scales, zero_points, data.q_per_channel_axis()
 
 
 def decode_data(decoder: Decoder, shape: tuple[int, ...], layout: str, *terms: Term) -> Tensor:
+    """Return the values of a `TensorEntry` as a bare tensor, given its shape and its `data`."""
     parts = decoder.each(terms)
     if layout == "strided":
         return parts[0]
-    if any(isinstance(part, Tensor) and part.is_meta for part in parts):
+    tensors = [part for part in parts if isinstance(part, Tensor)]
+    if any(tensor.is_meta for tensor in tensors):
         return torch.empty(shape, device="meta")
-    for part in parts:
-        if isinstance(part, Tensor):
-            check_fully_stored(part, f"part of a {layout} tensor")
+    for tensor in tensors:
+        check_fully_stored(tensor, f"part of a {layout} tensor")
     if layout == "quantized":
-        per_tensor = len(parts) == 3
-        make = (
-            torch._make_per_tensor_quantized_tensor
-            if per_tensor
-            else torch._make_per_channel_quantized_tensor
-        )
-        return make(*parts)
+        has_axis = len(parts) != 3
+        if has_axis:
+            return torch._make_per_channel_quantized_tensor(*parts)
+        return torch._make_per_tensor_quantized_tensor(*parts)
     try:
-        if layout == "sparse_coo":
-            return torch.sparse_coo_tensor(
-                parts[0], parts[1], shape, is_coalesced=parts[2], check_invariants=True
-            )
-        compressed, plain, values = parts
-        return torch.sparse_compressed_tensor(
-            compressed, plain, values, shape, layout=vars(torch)[layout], check_invariants=True
-        )
+        return _make_sparse(shape, layout, parts)
     except RuntimeError as error:
         raise FormatError(f"The file holds a malformed sparse tensor: {error}") from error
 
 
+def _make_sparse(shape: tuple[int, ...], layout: str, parts: list[Any]) -> Tensor:
+    """Make a sparse tensor, with its indices checked: torch would read and write wherever they point."""
+    if layout == "sparse_coo":
+        indices, values, is_coalesced = parts[:3]
+        return torch.sparse_coo_tensor(
+            indices, values, shape, is_coalesced=is_coalesced, check_invariants=True
+        )
+    compressed_indices, plain_indices, values = parts
+    return torch.sparse_compressed_tensor(
+        compressed_indices, plain_indices, values, shape, layout=vars(torch)[layout], check_invariants=True
+    )
+
+
 @encodes(torch.Generator)
 def encode_generator(encoder: Encoder, value: torch.Generator) -> Entry:
-    return "generator", str(value.device), encoder.tensors.add(value.get_state(), PINNED, only_held=False)
+    state = encoder.tensors.add(value.get_state(), PINNED, only_held=False)  # never a stand-in
+    return "generator", str(value.device), state
 
 
 @decodes("generator")
 def decode_generator(decoder: Decoder, device: str, state: Term) -> torch.Generator:
-    """An accelerator's generator has a state of its own kind, so without that device it starts anew."""
+    """Restore a generator on its own device. Its state fits no other, so without that one it starts anew."""
     saved = torch.device(device)
-    accelerator = (
-        torch.accelerator.current_accelerator(check_available=True) if saved.type != "cpu" else saved
-    )
-    if accelerator is not None and accelerator.type == saved.type:
+    if _is_available(saved):
         return torch.Generator(saved).set_state(decoder.decode(state))
     warnings.warn(
         f"A random generator was saved on {device}, which is absent. A new one takes its place.", stacklevel=2
     )
     return torch.Generator()
+
+
+def _is_available(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return True
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator is not None and accelerator.type == device.type
