@@ -7,9 +7,16 @@ import torch
 
 from graphser._core import read_tensor
 from graphser.graph import Graph, ParamPointer, Term, ValueRef
+from graphser.graph.entries import (
+    MAPPING_KINDS,
+    OBJECT_KINDS,
+    HooksEntry,
+    MappingEntry,
+    TensorEntry,
+    pairs_of,
+)
 from graphser.graph.graph import tensor_info
 from graphser.views import summary
-from graphser.views.reading import entry
 
 ABSENT: Any = object()
 _CHUNK = 1 << 20  # elements that are widened at a time
@@ -32,48 +39,60 @@ class Change(NamedTuple):
         return f"{text}, {self.count:,} differ, by up to {self.max_abs:.3g} (relative {self.relative:.3g})"
 
 
+class _Pair(NamedTuple):
+    """Two terms that are still to be compared."""
+
+    path: str
+    old: Term
+    new: Term
+    # Where these are parts without a name of their own: the outermost values that hold them, to be shown.
+    wholes: tuple[Term, Term] | None = None
+
+
 class Comparison:
     def __init__(self, old: Graph, new: Graph) -> None:
-        self.old, self.new = old, new
-        self._seen: set[tuple[int, int]] = set()
+        self.old = old
+        self.new = new
+        self._seen: set[tuple[int, int]] = set()  # pairs of values, so that a cycle ends
 
     def changes(self, path: str, a: Term, b: Term) -> Iterator[tuple[str, Change]]:
         """Yield the innermost places that have a name and differ."""
-        pending: list[tuple[str, Term, Term, tuple[Term, Term] | None]] = [(path, a, b, None)]
+        pending = [_Pair(path, a, b)]
         while pending:
-            path, a, b, whole = pending.pop()
-            infos = [
-                None if type(t) is ParamPointer else tensor_info(g, t)
-                for g, t in ((self.old, a), (self.new, b))
-            ]
-            if any(infos):
+            pair = pending.pop()
+            path, a, b, _ = pair
+            are_values = type(a) is ValueRef and type(b) is ValueRef
+            are_tensors = [_is_tensor(self.old, a), _is_tensor(self.new, b)]
+            if any(are_tensors):
                 yield from self._tensor_changes(path, a, b)
-                if type(a) is ValueRef and type(b) is ValueRef and all(infos):  # class, attributes, hooks
-                    extras = [(e[4], *e[6:]) for e in (self.old.values[a], self.new.values[b])]
-                    pending.append((f"{path} (extras)", *extras, None))  # type: ignore[arg-type]
+                if are_values and all(are_tensors):
+                    pending.append(_Pair(f"{path} (extras)", _extras(self.old, a), _extras(self.new, b)))
                 continue
-            if type(a) is ValueRef and type(b) is ValueRef:
+            if are_values:
                 if (a, b) in self._seen:
                     continue
                 self._seen.add((a, b))
-            (kind, x), (other, y) = _parts(self.old, a), _parts(self.new, b)
-            if kind == other and x is not None and y is not None and (kind == "items" or len(x) == len(y)):
-                for key in reversed(x | y):
-                    named = kind in ("items", "list", "tuple") and (
-                        kind == "items" or type(a) is ValueRef or not path
-                    )
-                    inner = None if named or kind in ("object", "call", "new") else whole or (a, b)
-                    pending.append(
-                        (f"{path}.{key}" if named else path, x.get(key, ABSENT), y.get(key, ABSENT), inner)
-                    )
-            elif x is not None or type(a) is not type(b) or not (a == b or (a != a and b != b)):
-                changes = [
-                    Change(_text(self.old, p), _text(self.new, q)) for p, q in (whole or (a, b), (a, b))
-                ]
-                yield (
-                    path,
-                    changes[changes[0].old == changes[0].new],
-                )  # the whole, unless its short text hides it
+            kind, old_parts = _parts(self.old, a)
+            new_kind, new_parts = _parts(self.new, b)
+            if old_parts is None:
+                if not _are_equal_atoms(a, b):
+                    yield path, self._change(pair)
+            elif (
+                new_parts is not None
+                and kind == new_kind
+                and (kind == "items" or len(old_parts) == len(new_parts))
+            ):
+                pending += reversed(_inner_pairs(pair, kind, old_parts, new_parts))
+            else:
+                yield path, self._change(pair)
+
+    def _change(self, pair: _Pair) -> Change:
+        """Show the values that hold the two terms, unless their short texts hide the difference."""
+        old, new = pair.wholes or (pair.old, pair.new)
+        change = Change(_text(self.old, old), _text(self.new, new))
+        if change.old == change.new:
+            return Change(_text(self.old, pair.old), _text(self.new, pair.new))
+        return change
 
     def _tensor_changes(self, path: str, a: Term, b: Term) -> Iterator[tuple[str, Change]]:
         old, new = tensor_info(self.old, a), tensor_info(self.new, b)
@@ -90,6 +109,36 @@ class Comparison:
             yield path, change
 
 
+def _is_tensor(graph: Graph, term: Term) -> bool:
+    """A pointer to a parameter is compared as a pointer, and the parameter where it is owned."""
+    return type(term) is not ParamPointer and tensor_info(graph, term) is not None
+
+
+def _extras(graph: Graph, ref: ValueRef) -> Term:
+    """Return what an unusual tensor has besides its values."""
+    tensor = TensorEntry(*graph.values[ref])
+    return tensor.cls, tensor.attributes, tensor.backward_hooks, tensor.accumulate_hooks
+
+
+def _are_equal_atoms(a: Term, b: Term) -> bool:
+    both_nan = a != a and b != b
+    return type(a) is type(b) and (a == b or both_nan)
+
+
+def _inner_pairs(pair: _Pair, kind: Any, old: dict[Any, Term], new: dict[Any, Term]) -> list[_Pair]:
+    """Pair up the parts of two values of one kind."""
+    is_sequence = kind in ("list", "tuple")
+    has_named_parts = kind == "items" or (is_sequence and (type(pair.old) is ValueRef or not pair.path))
+    wholes = None
+    if not has_named_parts and kind not in OBJECT_KINDS:
+        wholes = pair.wholes or (pair.old, pair.new)
+    pairs = []
+    for key in old | new:
+        path = f"{pair.path}.{key}" if has_named_parts else pair.path
+        pairs.append(_Pair(path, old.get(key, ABSENT), new.get(key, ABSENT), wholes))
+    return pairs
+
+
 def _text(graph: Graph, term: Term) -> str:
     return "(absent)" if term is ABSENT else summary.term_text(graph, term)
 
@@ -100,17 +149,21 @@ def _parts(graph: Graph, term: Term) -> tuple[Any, dict[Any, Term] | None]:
         return "items", term
     if type(term) in (tuple, list):
         return type(term).__name__, dict(enumerate(term))
-    kind, *fields = entry(graph, term)
-    if kind in ("dict", "ordered", "attributed", "defaultdict"):
-        items = fields[len(fields) % 2 :]  # the last two start with their attributes or their factory
-        if all(type(key) in (str, int) for key in items[::2]):
-            extras = {f"({kind})": fields[0]} if len(fields) % 2 else {}
-            return "items", extras | dict(zip(items[::2], items[1::2]))
-    if kind == "hooks":  # their numbers count through the whole file
-        fields = fields[1:]
+    if type(term) is not ValueRef:
+        return None, None
+    entry = graph.values[term]
+    kind, *fields = entry
+    if kind in MAPPING_KINDS:
+        stored = MappingEntry.of(entry)
+        items = list(pairs_of(stored.pairs))
+        if all(type(key) in (str, int) for key, _ in items):
+            extras = {f"({kind})": extra for extra in stored.extras}
+            return "items", extras | dict(items)
+    if kind == "hooks":  # without their numbers, which count through the whole file
+        return kind, dict(enumerate(HooksEntry.of(entry).hooks))
     if kind == "handle":
-        fields = []
-    return kind, None if type(term) is not ValueRef else dict(enumerate(fields))
+        return kind, {}
+    return kind, dict(enumerate(fields))
 
 
 def _figures(old: torch.Tensor, new: torch.Tensor) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from graphser import api
 from graphser.errors import FormatError, GraphserError
-from graphser.graph import Graph, NodeDescriptor, Term, ValueRef
+from graphser.graph import Graph, NodeDescriptor, Term
+from graphser.graph.entries import ObjectEntry, entry_of, pairs_of
 from graphser.graph.graph import within
 
 NETWORK = "graphser.network.network.Network"
@@ -37,17 +38,24 @@ def children(node: NodeDescriptor) -> dict[str, str]:
     return {key: term.target_id for key, term in node.children.items() if term is not None}
 
 
-def entry(graph: Graph, term: Term) -> tuple[Term, ...]:
-    """Return the kind and the fields of a stored value. Any other term has the kind None."""
-    return graph.values[term] if type(term) is ValueRef else (None,)
+entry = entry_of
+
+
+def is_object_of(graph: Graph, term: Term, cls: str) -> bool:
+    """Tell whether a term is a plain object of the class with this dotted name."""
+    match entry_of(graph, term):
+        case ("object", builder, *_):
+            return builder == cls
+    return False
 
 
 def mapping(graph: Graph, term: Term) -> dict[Any, Term]:
     """Return the items of a stored dict, or the attributes of a stored object."""
-    kind, *fields = entry(graph, term)
-    if kind == "object":
-        kind, *fields = entry(graph, fields[2])
-    return dict(zip(fields[::2], fields[1::2])) if kind in ("dict", "ordered") else {}
+    stored = entry_of(graph, term)
+    if stored[0] == "object":
+        stored = entry_of(graph, ObjectEntry(*stored).state)
+    kind, *pairs = stored
+    return dict(pairs_of(pairs)) if kind in ("dict", "ordered") else {}
 
 
 class StoredStep(NamedTuple):
@@ -72,5 +80,5 @@ def steps(graph: Graph, node: NodeDescriptor) -> dict[str, StoredStep]:
 
 def flows(graph: Graph, term: Term) -> list[tuple[str, int | None]]:
     """List the values that a term reads: each is a step's name, and which of its outputs."""
-    found = (ref for ref in within(graph, term) if entry(graph, ref)[:2] == ("object", VALUE))
+    found = (ref for ref in within(graph, term) if is_object_of(graph, ref, VALUE))
     return [(fields["node"], fields["index"]) for fields in (mapping(graph, ref) for ref in found)]

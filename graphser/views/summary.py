@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from graphser.graph import Graph, Name, NodeDescriptor, NodePointer, ParamPointer, TensorRef, Term, ValueRef
 from graphser.graph.blocks import STAND_IN
+from graphser.graph.entries import Entry
 from graphser.graph.graph import owned, tensor_info, within
 
 _MODES = {"graphser.transforms.modes.predict": "predict", "graphser.transforms.modes.const": "const"}
@@ -91,14 +92,17 @@ def _texts(graph: Graph, terms: Any, depth: int) -> list[str]:
     )
 
 
-def _entry_text(graph: Graph, entry: tuple[Term, ...], depth: int) -> str:
+def _entry_text(graph: Graph, entry: Entry, depth: int) -> str:
+    match entry:
+        case ("list" | "size" | "tuple", *items):
+            return term_text(graph, items, depth + 1)
+        case ("torch", name, *_):
+            return f"torch.{name}"
+        case ("enum", cls, member):
+            return f"{term_text(graph, cls)}.{member}"
+        case ("partial", function, *_):
+            return f"<partial {term_text(graph, function, depth)}>"
+        case ("object" | "new" | "call" | "inner" | "method", name, *_):
+            return f"<{term_text(graph, name, depth)}>"
     kind, *fields = entry
-    if kind in ("list", "size", "tuple"):
-        return term_text(graph, fields, depth + 1)
-    if kind == "torch" and fields:
-        return f"torch.{fields[0]}"
-    if kind == "enum" and len(fields) == 2:
-        return f"{term_text(graph, fields[0])}.{fields[1]}"
-    if kind in ("object", "new", "call", "inner", "method", "partial") and fields:
-        return f"<{'partial ' * (kind == 'partial')}{term_text(graph, fields[0], depth)}>"
     return f"{kind}({', '.join(_texts(graph, fields, depth))})"

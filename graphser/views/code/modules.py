@@ -1,38 +1,28 @@
 """Writes the tree of modules: constructor calls, and then the children that these do not supply."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from graphser._core import BLANK, TABLES, descendants
 from graphser._terminal import printable
-from graphser.errors import GraphserError
 from graphser.graph import Graph, Name, NodePointer, ValueRef
 from graphser.graph.graph import tensor_info, within
 from graphser.rules import rules_for, version_of
 from graphser.views import summary
 from graphser.views.code import settings, tensors, wiring
-from graphser.views.code.imports import RESERVED, Imports
 from graphser.views.code.places import Place
-from graphser.views.code.script import Code, Script, Shared, Unwritable, call
-from graphser.views.code.simulation import Simulation, is_finished_by_load
-from graphser.views.code.values import Values
+from graphser.views.code.script import Code, Shared, Unwritable, call
+from graphser.views.code.simulation import is_finished_by_load
+from graphser.views.code.writer_state import WriterState
 
 _POSITIVE = "gpytorch.constraints.constraints.Positive"
 
 
-class Writer:
+class Writer(WriterState):
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.nodes = graph, graph.nodes
-        self.script, self.simulation = Script(RESERVED), Simulation(graph)
-        self.imports = Imports(self.script)
-        self.values = Values(graph, self.imports, self.simulation, self.reference)
+        super().__init__(graph)
         self.made: dict[str, Shared] = {}  # the nodes for which a call is written
-        self.places: dict[str, Place] = {}  # the nodes that are in their final place
-        self.blanks: set[str] = set()
-        self.written: set[tuple[str, str]] = set()  # attributes that need no comparison
         self._open: list[str] = []  # the nodes whose arguments are being written
         self._notes: dict[str, None] = {}
 
@@ -54,19 +44,6 @@ class Writer:
         """List the nodes that are made but not placed, parents first."""
         waiting = self.made.keys() - self.places.keys()
         return [name for name, node in self.nodes.items() if name in waiting and node.held]
-
-    @contextlib.contextmanager
-    def at(self, name: str, key: str = "") -> Iterator[None]:
-        """Say where it was, if something cannot be written."""
-        try:
-            yield
-        except Unwritable as error:
-            path = printable(f"{name}.{key}".strip(".")) or "the model"
-            remedy = "Change or remove that" + (
-                "; if a constructor makes it, build the model inside `with graphser.GraphManager():`, "
-                "and pass the live model."
-            )
-            raise GraphserError(f"Cannot write {path} as code: {error}. {remedy}") from error
 
     def reference(self, name: str) -> Code:
         if name in self.places:

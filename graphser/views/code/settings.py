@@ -1,18 +1,17 @@
 """Statements about all else that a module holds: its mode, attributes, hooks and parametrizations."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrizations
 
 from graphser._core import BLANK, NON_PERSISTENT, TABLES, descendants, is_hook_table
 from graphser.graph import NodePointer, ParamPointer, Term
+from graphser.graph.entries import HooksEntry, WrappedHookEntry, entry_of
 from graphser.views.code.script import Code, Unwritable, call, literal
 from graphser.views.code.simulation import Unknown
-from graphser.views.reading import children, entry, mapping
-
-if TYPE_CHECKING:
-    from graphser.views.code.modules import Writer
+from graphser.views.code.writer_state import WriterState
+from graphser.views.reading import children, mapping
 
 # For each table of hooks: the method that adds to it, and its options with the tables that hold them.
 _HOOKS: dict[str, tuple[str, dict[str, str]]] = {
@@ -36,7 +35,7 @@ _PARAMETRIZATIONS = {
 }
 
 
-def branch(writer: "Writer", name: str) -> list[str]:
+def branch(writer: WriterState, name: str) -> list[str]:
     """List a node and all under it."""
     found, seen = [name], {name}
     for each in found:
@@ -46,13 +45,13 @@ def branch(writer: "Writer", name: str) -> list[str]:
     return found
 
 
-def is_predictable(writer: "Writer", name: str, method: str) -> bool:
+def is_predictable(writer: WriterState, name: str, method: str) -> bool:
     """Tell whether a method that goes through a branch can be tried out, although blanks are unfinished."""
     blanks = [type(writer.simulation.modules[each]) for each in branch(writer, name) if each in writer.blanks]
     return all(cls is not Unknown and getattr(cls, method) is getattr(nn.Module, method) for cls in blanks)
 
 
-def set_mode(writer: "Writer", name: str) -> None:
+def set_mode(writer: WriterState, name: str) -> None:
     place, training = writer.places[name], bool(writer.nodes[name].attributes.get("training", True))
     if place.draft.training == training:
         return
@@ -65,7 +64,7 @@ def set_mode(writer: "Writer", name: str) -> None:
             vars(module)["training"] = training
 
 
-def assign(writer: "Writer", name: str) -> None:
+def assign(writer: WriterState, name: str) -> None:
     node, place, state = writer.nodes[name], writer.places[name], writer.simulation.state(name)
     for table in _HOOKS:
         if table not in node.skipped:
@@ -90,7 +89,7 @@ def assign(writer: "Writer", name: str) -> None:
         writer.simulation.assign(name, key, term)
 
 
-def _register_priors(writer: "Writer", name: str, saved: dict[str, Term], made: Any) -> bool:
+def _register_priors(writer: WriterState, name: str, saved: dict[str, Term], made: Any) -> bool:
     """Write the priors of a GP's module, some of which are stored with a name in place of two functions."""
     place = writer.places[name]
     if not saved or not all(type(term) is tuple and len(term) == 3 for term in saved.values()):
@@ -108,34 +107,48 @@ def _register_priors(writer: "Writer", name: str, saved: dict[str, Term], made: 
     return True
 
 
-def missing_hooks(writer: "Writer", stored: Term, made: Any) -> list[tuple[int, Term]]:
+def _hooks_of(writer: WriterState, table: Term) -> HooksEntry:
+    """Return a stored table of hooks. An empty one is stored as None."""
+    return HooksEntry((), ()) if table is None else HooksEntry.of(entry_of(writer.graph, table))
+
+
+def missing_hooks(writer: WriterState, stored: Term, made: Any) -> list[tuple[int, Term]]:
     """Return the stored hooks, each with its number, that follow those which a constructor registered."""
-    _, numbers, *hooks = entry(writer.graph, stored) if stored is not None else (None, ())
+    numbers, hooks = _hooks_of(writer, stored)
     present = list((made or {}).values())
     if len(present) > len(hooks) or not all(map(writer.simulation.matches, hooks, present)):
         raise Unwritable("a hook that its constructor registers has been removed, changed or preceded")
     return list(zip(numbers, hooks))[len(present) :]
 
 
-def _register_hooks(writer: "Writer", name: str, table: str) -> None:
+def _register_hooks(writer: WriterState, name: str, table: str) -> None:
     graph, attributes, place = writer.graph, writer.nodes[name].attributes, writer.places[name]
     method, options = _HOOKS[table]
     if table == "_backward_hooks" and not attributes.get("_is_full_backward_hook"):
         method = "register_backward_hook"
     for number, hook in missing_hooks(writer, attributes.get(table), vars(place.draft)[table]):
-        flagged = {key: entry(graph, attributes.get(flags))[1:2] for key, flags in options.items()}
         flags: dict[str, Code] = {
-            key: "True" for key, found in flagged.items() if found and number in found[0]
+            option: "True"
+            for option, flagged in options.items()
+            if _is_flagged(writer, attributes.get(flagged), number)
         }
         if table == "_load_state_dict_pre_hooks":  # torch wraps these
-            kind, *fields = entry(graph, hook)
-            if kind != "wrapped":
+            stored = entry_of(graph, hook)
+            if stored[0] != "wrapped":
                 raise Unwritable("a hook was put there without torch's method")
-            hook, flags = fields[0], {} if fields[1] is None else {"with_module": "True"}
+            wrapped = WrappedHookEntry(*stored)
+            hook = wrapped.hook
+            flags = {} if wrapped.module is None else {"with_module": "True"}
         place.call(method, writer.values.code(hook), **flags)
 
 
-def parametrize(writer: "Writer", name: str) -> None:
+def _is_flagged(writer: WriterState, table: Term, number: int) -> bool:
+    """Tell whether a hook has an option, which torch notes in a further table under the hook's id."""
+    stored = entry_of(writer.graph, table)
+    return stored[0] == "hooks" and number in HooksEntry.of(stored).numbers
+
+
+def parametrize(writer: WriterState, name: str) -> None:
     """Apply torch's own parametrizations where no constructor has."""
     nodes, place = writer.nodes, writer.places[name]
     lists = children(nodes[name]).get("parametrizations")

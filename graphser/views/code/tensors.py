@@ -1,6 +1,6 @@
 """Statements about parameters and buffers: their dtypes, shapes and ties, and whether they train."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,18 +8,16 @@ from torch import Tensor, nn
 from graphser._core import NON_PERSISTENT, dtype_named
 from graphser.graph import TensorRef, Term
 from graphser.graph.blocks import PARAMETER
+from graphser.graph.entries import TensorEntry, entry_of
 from graphser.graph.graph import owned, tensor_info, within
 from graphser.views.code import settings
 from graphser.views.code.script import Unwritable, call, literal, quoted
 from graphser.views.code.simulation import identity
 from graphser.views.code.values import own_attributes
-from graphser.views.reading import entry
-
-if TYPE_CHECKING:
-    from graphser.views.code.modules import Writer
+from graphser.views.code.writer_state import WriterState
 
 
-def refuse_overlaps(writer: "Writer") -> None:
+def refuse_overlaps(writer: WriterState) -> None:
     """A parameter that is a view of another tensor would come apart from it."""
     graph = writer.graph
     users: dict[int, dict[int, str]] = {}
@@ -35,7 +33,7 @@ def refuse_overlaps(writer: "Writer") -> None:
                 raise Unwritable(f"it shares its memory with {second!r}, but is another tensor")
 
 
-def convert(writer: "Writer", name: str) -> None:
+def convert(writer: WriterState, name: str) -> None:
     """Give a whole branch its dtype, if it has only one."""
     place = writer.places[name]
     branch = [writer.nodes[each] for each in settings.branch(writer, name)]
@@ -50,21 +48,21 @@ def convert(writer: "Writer", name: str) -> None:
             place.draft.to(dtype)
 
 
-def supply(writer: "Writer", name: str) -> None:
+def supply(writer: WriterState, name: str) -> None:
     node, place = writer.nodes[name], writer.places[name]
     for table, terms in (("_parameters", node.parameters), ("_buffers", node.buffers)):
         for key, term in terms.items():
             with writer.at(name, key):
                 _supply(writer, name, table, key, owned(writer.graph, term))
         place.order(table, list(terms))
-    hidden = entry(writer.graph, node.attributes.get(NON_PERSISTENT))[1:]
+    _kind, *hidden = entry_of(writer.graph, node.attributes.get(NON_PERSISTENT))
     for key in node.buffers:
         if (key in hidden) != (key in vars(place.draft)[NON_PERSISTENT]):
             buffer = place.member("_buffers", key)
             place.call("register_buffer", quoted(key), buffer, persistent=literal(key not in hidden))
 
 
-def _supply(writer: "Writer", name: str, table: str, key: str, term: Term) -> None:
+def _supply(writer: WriterState, name: str, table: str, key: str, term: Term) -> None:
     place, simulation, values = writer.places[name], writer.simulation, writer.values
     held = vars(place.draft)[table]
     if term is None:
@@ -85,16 +83,20 @@ def _supply(writer: "Writer", name: str, table: str, key: str, term: Term) -> No
     simulation.bind_tensor(term, held[key])
     values.known[identity(term)] = member
     if type(term) is not TensorRef:
-        hooks, accumulated = entry(writer.graph, term)[7:]
-        for method, stored in (("register_hook", hooks), ("register_post_accumulate_grad_hook", accumulated)):
-            present = getattr(
-                held[key], "_backward_hooks" if stored is hooks else "_post_accumulate_grad_hooks"
-            )
+        tensor = TensorEntry(*entry_of(writer.graph, term))
+        for method, stored, present in (
+            ("register_hook", tensor.backward_hooks, held[key]._backward_hooks),
+            (
+                "register_post_accumulate_grad_hook",
+                tensor.accumulate_hooks,
+                held[key]._post_accumulate_grad_hooks,
+            ),
+        ):
             for _, hook in settings.missing_hooks(writer, stored, present):
                 writer.script.add(call((member, ".", method), values.code(hook)))
 
 
-def _fits(writer: "Writer", name: str, key: str, term: Term, made: Any) -> bool:
+def _fits(writer: WriterState, name: str, key: str, term: Term, made: Any) -> bool:
     """Tell whether a constructor's tensor will do, once the state_dict is loaded."""
     graph, simulation = writer.graph, writer.simulation
     if not isinstance(made, Tensor) or id(made) in simulation.claimed:
@@ -106,11 +108,11 @@ def _fits(writer: "Writer", name: str, key: str, term: Term, made: Any) -> bool:
     if type(term) is TensorRef:
         cls = nn.Parameter if graph.tensors[term].flags & PARAMETER else Tensor
     else:
-        _, _, _, _, stored, data, attributes, *_ = entry(graph, term)
-        cls = simulation.find(stored) if stored else Tensor
-        if data[0] != "strided" or not simulation.matches(
-            own_attributes(attributes), sum(vars(made).items(), ())
-        ):
+        tensor = TensorEntry(*entry_of(graph, term))
+        cls = simulation.find(tensor.cls) if tensor.cls else Tensor
+        layout, *_ = tensor.data
+        made_attributes = sum(vars(made).items(), ())
+        if layout != "strided" or not simulation.matches(own_attributes(tensor.attributes), made_attributes):
             return False
     info = tensor_info(graph, term)
     if type(made) is not cls or info is None or nn.parameter.is_lazy(made):
@@ -118,14 +120,14 @@ def _fits(writer: "Writer", name: str, key: str, term: Term, made: Any) -> bool:
     return made.shape == info.shape and made.is_floating_point() == dtype_named(info.dtype).is_floating_point
 
 
-def _placeholder(writer: "Writer", term: Term) -> Tensor:
+def _placeholder(writer: WriterState, term: Term) -> Tensor:
     dtype, shape, trains = tensor_info(writer.graph, term) or ("", (), False)
     data = writer.simulation.run(torch.zeros, shape, dtype=dtype_named(dtype))
     is_parameter = type(term) is not TensorRef or writer.graph.tensors[term].flags & PARAMETER
     return nn.Parameter(data, trains) if is_parameter else data.requires_grad_(trains)
 
 
-def freeze(writer: "Writer", name: str) -> None:
+def freeze(writer: WriterState, name: str) -> None:
     place = writer.places[name]
 
     def wrong(name: str) -> dict[str, bool]:

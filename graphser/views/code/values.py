@@ -11,11 +11,12 @@ import torch
 from graphser._core import CALLABLE_NAMES, read_tensor
 from graphser.graph import Graph, Name, NodePointer, ParamPointer, TensorRef, Term, ValueRef
 from graphser.graph.blocks import META, PARAMETER, STAND_IN
+from graphser.graph.entries import TensorEntry, entry_of, pairs_of
 from graphser.graph.graph import owned, tensor_info
 from graphser.views.code.imports import Imports
 from graphser.views.code.script import Code, Group, Shared, Unwritable, as_tuple, call, literal, quoted
 from graphser.views.code.simulation import Simulation, identity, is_finished_by_load
-from graphser.views.reading import STEP, VALUE, entry, mapping
+from graphser.views.reading import STEP, VALUE, mapping
 
 MOST_NUMBERS = 10_000  # in a tensor that is written out
 _FEW_NUMBERS = 32  # in one whose values the state_dict has anyway
@@ -83,7 +84,7 @@ class Values:
             case ["tuple", *items]:
                 return self.code(tuple(items))
             case ["dict", *items]:
-                return self._dict(zip(items[::2], items[1::2]))
+                return self._dict(pairs_of(items))
             case ["ordered", *items]:
                 return self._call(
                     "collections.OrderedDict", *[self._entry(term, "dict", items)] * bool(items)
@@ -113,16 +114,18 @@ class Values:
             case ["enum", cls, number]:
                 return call(self.code(cls), self.code(number))
             case ["partial", function, tuple(args), pairs, None, ()]:
-                named = self.keywords(dict(zip(pairs[::2], pairs[1::2])))
+                named = self.keywords(dict(pairs_of(pairs)))
                 return self._call("functools.partial", *self.each([function, *args]), **named)
             case ["method", function, owner]:
                 return self._call("types.MethodType", *self.each([function, owner]))
             case ["weak", NodePointer() as target]:
                 return self._call("weakref.ref", self.code(target))
-            case ["object", cls, (), state, (), ()] if state is None or entry(self.graph, state)[0] == "dict":
+            case ["object", cls, (), state, (), ()] if (
+                state is None or entry_of(self.graph, state)[0] == "dict"
+            ):
                 return self._object(cls, mapping(self.graph, term))
             case ["object", cls, (), state, (), ()] if (
-                entry(self.graph, state)[0] == "list"
+                entry_of(self.graph, state)[0] == "list"
             ):  # for __setstate__
                 return call(self.imports.helper("instance"), *self.each([cls, state]))
             case ["call", function, tuple(args), None, (), ()] if function in CALLABLE_NAMES:
@@ -131,11 +134,16 @@ class Values:
                 return call((self.code(cls), ".__new__"), *self.each([cls, *args]))
             case ["array" | "scalar" | "dtype", *_]:
                 return self._numpy(term)
-            case ["tensor", _, _, bool(trains), cls, ("strided", data), pairs, *_] if not own_attributes(
-                pairs
-            ):
-                parameter = self._tensor(data, self.simulation.in_state_dict(term))
-                return call(self.code(cls), parameter, literal(trains)) if cls else parameter
+            case ["tensor", *_]:
+                tensor = TensorEntry(*stored)
+                layout, *parts = tensor.data
+                if layout == "strided" and len(parts) == 1 and not own_attributes(tensor.attributes):
+                    data = self._tensor(parts[0], self.simulation.in_state_dict(term))
+                    return (
+                        call(self.code(tensor.cls), data, literal(tensor.requires_grad))
+                        if tensor.cls
+                        else data
+                    )
         which = f" ({fields[0]})" if fields and type(fields[0]) is Name and "<live>" not in fields[0] else ""
         raise Unwritable(f"it holds {_UNWRITABLE.get(kind, f'a value of the kind {kind!r}')}{which}")
 
@@ -143,7 +151,7 @@ class Values:
         if cls in (STEP, VALUE):  # their first fields go by position, and the empty ones are defaults
             first, *others = state
             given = {k: state[k] for k in others if state[k] is not None and state[k] is not False}
-            given = {k: t for k, t in given.items() if t != () and entry(self.graph, t) != ("dict",)}
+            given = {k: t for k, t in given.items() if t != () and entry_of(self.graph, t) != ("dict",)}
             return call(self.code(cls), self.code(state[first]), **self.keywords(given))
         if is_finished_by_load(self.simulation.find(cls)):
             raise Unwritable(f"it holds a {cls}, which has state that only its constructor can make")
@@ -196,7 +204,7 @@ class Values:
 
 def own_attributes(pairs: tuple[Term, ...]) -> tuple[Term, ...]:
     """Return a tensor's names and values in turn, without the marks that `torch.compile` leaves on it."""
-    return sum((pair for pair in zip(pairs[::2], pairs[1::2]) if not str(pair[0]).startswith("_dynamo_")), ())
+    return sum((pair for pair in pairs_of(pairs) if not str(pair[0]).startswith("_dynamo_")), ())
 
 
 def _check_size(shape: tuple[int, ...]) -> None:

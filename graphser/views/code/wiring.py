@@ -1,18 +1,15 @@
 """A Network as the calls that wire it. One that these cannot express gets its steps as an attribute."""
 
-from typing import TYPE_CHECKING
-
-from graphser.graph import Graph, SplitDescriptor, Term, ValueRef
+from graphser.graph import Graph, SplitDescriptor, Term
+from graphser.graph.entries import entry_of
 from graphser.graph.graph import within
 from graphser.views.code.script import Code, Shared, call, quoted
 from graphser.views.code.simulation import identity
-from graphser.views.reading import VALUE, StoredStep, children, entry, flows, mapping, steps
-
-if TYPE_CHECKING:
-    from graphser.views.code.modules import Writer
+from graphser.views.code.writer_state import WriterState
+from graphser.views.reading import VALUE, StoredStep, children, flows, is_object_of, mapping, steps
 
 
-def wire(writer: "Writer", name: str) -> None:
+def wire(writer: WriterState, name: str) -> None:
     graph, node, place, values = writer.graph, writer.nodes[name], writer.places[name], writer.values
     wired, result, layers = steps(graph, node), node.attributes.get("_result"), children(node)
     if not wired or vars(place.draft).get("_steps") != {} or not _is_plain(writer, name, wired):
@@ -21,7 +18,7 @@ def wire(writer: "Writer", name: str) -> None:
 
     def name_values(terms: Term) -> None:
         for ref in within(graph, terms):
-            if type(ref) is ValueRef and entry(graph, ref)[:2] == ("object", VALUE):
+            if is_object_of(graph, ref, VALUE):
                 source, index = flows(graph, ref)[0]
                 values.known[identity(ref)] = (
                     outputs[source] if index is None else (outputs[source], f"[{index:d}]")
@@ -59,7 +56,7 @@ def wire(writer: "Writer", name: str) -> None:
     writer.written |= {(name, "_steps"), (name, "_result")}
 
 
-def _is_plain(writer: "Writer", name: str, wired: dict[str, StoredStep]) -> bool:
+def _is_plain(writer: WriterState, name: str, wired: dict[str, StoredStep]) -> bool:
     """Tell whether `input`, `add`, `split` and `output` would make just these steps."""
     graph, node = writer.graph, writer.nodes[name]
     layers, cls, result = children(node), type(writer.places[name].draft), node.attributes.get("_result")
@@ -83,13 +80,13 @@ def _is_plain(writer: "Writer", name: str, wired: dict[str, StoredStep]) -> bool
 
 def _has_only_values(graph: Graph, term: Term) -> bool:
     """`output` would take a string for the name of a node."""
-    kind, *fields = ("list", *term) if type(term) is tuple else entry(graph, term)
+    kind, *fields = ("list", *term) if type(term) is tuple else entry_of(graph, term)
     if kind in ("list", "dict"):
         return all(_has_only_values(graph, item) for item in (fields if kind == "list" else fields[1::2]))
-    return kind == "object" and fields[0] == VALUE
+    return is_object_of(graph, term, VALUE)
 
 
-def _split_arguments(writer: "Writer", name: str) -> tuple[Term, Term] | None:
+def _split_arguments(writer: WriterState, name: str) -> tuple[Term, Term] | None:
     """Return the parts and the dimension, if `Network.split` makes this node."""
     node = writer.nodes[name]
     if isinstance(node, SplitDescriptor) and not node.kwargs and writer.simulation.find(node.cls):
