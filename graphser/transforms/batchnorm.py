@@ -1,96 +1,166 @@
-"""The `batchnorm=` option."""
+"""Apply `batchnorm=`, and keep batch norms in step with `freeze=` and `unlock=`.
+
+The modes train, predict and const are implemented in `modes.py`, remove here, and fold in
+`graphser.rewrite.fold`. docs/restore-options.md says what each means.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from graphser._core import BLANK, NON_PERSISTENT, TABLES, blank_state
 from graphser.errors import RestoreError, suggest
+from graphser.transforms.freezing import Decision
 from graphser.transforms.modes import mode_of, set_mode
-from graphser.transforms.patterns import Index
+from graphser.transforms.patterns import Index, Member
 
 MODES = "train", "predict", "const", "remove", "fold"
 
 
+class _Request(NamedTuple):
+    """What one pattern of `batchnorm={pattern: mode}` asks for."""
+
+    mode: str
+    norm_names: list[str]
+    covered_count: int  # of modules and parameters of any kind
+
+    def width(self) -> tuple[int, int]:
+        """Return a key that sorts narrower patterns first: by their batch norms, then by all they cover."""
+        return len(self.norm_names), self.covered_count
+
+
 def choose(index: Index, option: Any) -> dict[str, str]:
-    """Return the mode that is asked for each batch norm, by its name. The narrowest pattern wins."""
+    """Work out which mode the option asks of each batch norm. Change nothing.
+
+    Args:
+        index: The loaded object.
+        option: None, one mode for all, or a dict from pattern to mode, in which the narrowest pattern wins.
+
+    Returns:
+        The mode by the name of the batch norm, for those that the option covers.
+
+    Raises:
+        RestoreError: A mode is unknown, or a pattern covers no batch norm.
+    """
     if option is None:
         return {}
-    norms = {name: module for name, module in index.modules.items() if isinstance(module, _BatchNorm)}
+    norms = _batch_norms(index)
     if not isinstance(option, Mapping):
-        return dict.fromkeys(norms, _checked(option))
-    groups = []
+        _check_mode(option)
+        return dict.fromkeys(norms, option)
+
+    requests = []
     for pattern, mode in option.items():
         covered = index.covered(pattern, "batchnorm")
-        names = [name for name, module in norms.items() if id(module) in covered]
-        if not names:
+        norm_names = [name for name, norm in norms.items() if id(norm) in covered]
+        if not norm_names:
             raise RestoreError(f"batchnorm: {pattern!r} covers no batch norm. {suggest(pattern, norms)}")
-        groups.append(((len(names), len(covered)), dict.fromkeys(names, _checked(mode))))
-    groups.sort(key=lambda group: group[0], reverse=True)
-    return {name: mode for _, group in groups for name, mode in group.items()}
+        _check_mode(mode)
+        requests.append(_Request(mode, norm_names, len(covered)))
 
-
-def _checked(mode: Any) -> str:
-    if not isinstance(mode, str) or mode not in MODES:
-        raise RestoreError(f"batchnorm must be one of {', '.join(MODES)}, or a dict of them, not {mode!r}.")
-    return mode
+    modes = {}
+    for request in sorted(requests, key=_Request.width, reverse=True):  # the narrower overwrite the wider
+        for name in request.norm_names:
+            modes[name] = request.mode
+    return modes
 
 
 def apply(index: Index, modes: dict[str, str]) -> None:
-    """Apply every mode but fold."""
+    """Put each named batch norm in its mode. Folding needs the data flow, and is left to the caller.
+
+    Raises:
+        RestoreError: A batch norm lacks the statistics that its mode needs, or cannot be removed.
+    """
     for name, mode in modes.items():
-        module = index.modules[name]
-        if mode in ("predict", "const") and not has_statistics(module):
+        norm = index.modules[name]
+        if mode in ("predict", "const") and not has_statistics(norm):
             raise RestoreError(
                 f"batchnorm={mode!r}: {name!r} keeps no statistics (track_running_stats=False, or it is "
                 "lazy and has not run). Leave it out with a dict of patterns."
             )
         if mode == "remove":
-            remove(name, module)
+            remove(name, norm)
         elif mode != "fold":
-            set_mode(module, mode, index.parents.get(id(module)))
+            set_mode(norm, mode, parent=index.parents.get(id(norm)))
 
 
-def follow(index: Index, decisions: dict[int, tuple[Any, bool]], chosen: dict[str, str]) -> None:
-    """Put a frozen batch norm in predict mode and release an unlocked one, unless its mode was chosen."""
-    for name, module in index.modules.items():
-        if isinstance(module, _BatchNorm) and name not in chosen and has_statistics(module):
-            own: list[Any] = list(module.parameters(recurse=False)) or [module]
-            trains = [decisions[id(thing)][1] for thing in own if id(thing) in decisions]
-            if any(trains):
-                flags = [(p, p.requires_grad) for p in module.parameters(recurse=False)]
-                set_mode(module, "train", index.parents.get(id(module)))
-                for parameter, flag in flags:  # releasing const must not unlock more than was asked
-                    parameter.requires_grad = flag
-            elif len(trains) == len(own) and mode_of(module) == "train":
-                set_mode(module, "predict")
+def follow(index: Index, decisions: dict[int, Decision], chosen: dict[str, str]) -> None:
+    """Put frozen batch norms in predict mode, and unlocked ones in train mode.
+
+    Freezing the parameters alone would leave the running statistics moving. A batch norm counts as frozen
+    if all of its parameters were frozen, and as unlocked if any was unlocked.
+
+    Args:
+        index: The loaded object.
+        decisions: What `freezing.decide` returned.
+        chosen: What `choose` returned. These batch norms keep the mode that was chosen for them.
+    """
+    for name, norm in _batch_norms(index).items():
+        if name in chosen or not has_statistics(norm):
+            continue
+        # With affine=False there are no parameters, and the decision on the module itself counts.
+        members: list[Member] = list(norm.parameters(recurse=False)) or [norm]
+        decided = [decisions[id(member)] for member in members if id(member) in decisions]
+        if any(decision.trainable for decision in decided):
+            _set_train_mode_only(norm, parent=index.parents.get(id(norm)))
+        elif len(decided) == len(members) and mode_of(norm) == "train":
+            set_mode(norm, "predict")
 
 
 def has_statistics(module: nn.Module) -> bool:
-    mean = module._buffers.get("running_mean")
-    return mean is not None and not nn.parameter.is_lazy(mean)
+    """Tell whether a batch norm has running statistics. A lazy one has none until it has run."""
+    running_mean = module._buffers.get("running_mean")
+    return running_mean is not None and not nn.parameter.is_lazy(running_mean)
 
 
 def is_plain(module: nn.Module) -> bool:
     """Tell whether a batch norm does nothing but normalise. A subclass may have an activation built in."""
-    return "forward" not in vars(module) and type(module).forward in (
-        _BatchNorm.forward,
-        nn.SyncBatchNorm.forward,
-    )
+    if "forward" in vars(module):
+        return False
+    return type(module).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward)
 
 
 def remove(name: str, module: nn.Module) -> None:
-    """Turn a batch norm into an `Identity` in place, so that all references to it and its hooks stay good."""
+    """Turn a batch norm into an `Identity`. This is done in place, so references to it and its hooks hold.
+
+    Raises:
+        RestoreError: The batch norm has a `forward` of its own.
+    """
     if not is_plain(module):
         raise RestoreError(
             f"Cannot remove {name!r}: {type(module).__name__} has a forward of its own, which may do "
             "more than normalise. Give it another mode with a dict of patterns."
         )
-    training = module.training
-    set_mode(module, "train")
+    was_training = module.training
+    set_mode(module, "train")  # takes off the hook of predict or const
     state = blank_state()
+    # A lazy module's hooks would try to initialise the parameters that are dropped here.
     if not isinstance(module, nn.modules.lazy.LazyModuleMixin):
-        state.update({key: vars(module)[key] for key in BLANK if key not in (*TABLES, NON_PERSISTENT)})
-    module.__class__, module.__dict__ = nn.Identity, state | {"training": training}
+        for key in BLANK:
+            if key not in TABLES and key != NON_PERSISTENT:
+                state[key] = vars(module)[key]
+    state["training"] = was_training
+    module.__class__ = nn.Identity
+    module.__dict__ = state
+
+
+def _batch_norms(index: Index) -> dict[str, nn.Module]:
+    return {name: module for name, module in index.modules.items() if isinstance(module, _BatchNorm)}
+
+
+def _check_mode(mode: object) -> None:
+    if not isinstance(mode, str) or mode not in MODES:
+        raise RestoreError(f"batchnorm must be one of {', '.join(MODES)}, or a dict of them, not {mode!r}.")
+
+
+def _set_train_mode_only(norm: nn.Module, parent: nn.Module | None) -> None:
+    """Put a batch norm in train mode, and keep each parameter's `requires_grad` as it is.
+
+    Leaving const mode unlocks both scale and shift, which may be more than `unlock` asked for.
+    """
+    flags = [(parameter, parameter.requires_grad) for parameter in norm.parameters(recurse=False)]
+    set_mode(norm, "train", parent)
+    for parameter, requires_grad in flags:
+        parameter.requires_grad = requires_grad

@@ -1,84 +1,139 @@
-"""Patterns: the name of a module or parameter, or a glob. A module's name covers all under it."""
+"""Find the modules and parameters that a pattern of `freeze=`, `unlock=` or `batchnorm=` refers to.
+
+A pattern is the name of a module or parameter, or a glob in which `*` crosses dots. It *matches* the
+names that it spells out, and *covers* those and everything under them.
+"""
 
 import fnmatch
 import re
 from collections import Counter
 from collections.abc import Container, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from graphser.errors import RestoreError, suggest
 
-_MOST_PATHS = 16  # to one shared module, which bounds the walk where sharing doubles at every level
+Member = nn.Module | nn.Parameter
+"""What a pattern can refer to."""
+
+# Where sharing doubles at every level, the number of paths to a module grows exponentially.
+_MAX_PATHS_PER_MODULE = 16
+_MAX_CONTAINER_DEPTH = 4
+
+
+class _Visit(NamedTuple):
+    """One path to a module, which the walk has yet to follow."""
+
+    name: str
+    module: nn.Module
+    ancestor_ids: frozenset[int]
 
 
 class Index:
-    """The modules and parameters of a loaded object, under every name that leads to them."""
+    """The modules and parameters of a loaded object, under every name that leads to them.
+
+    Args:
+        root: The loaded object: a module, or a dict, list or tuple that holds some.
+        tops: Its outermost modules and optimizers, by name.
+        prefix: The name that `root` has in the file, if `only=` chose it. A pattern may leave it out.
+
+    Attributes:
+        named: Each module and parameter by name. A shared one appears under each of its names.
+        modules: Each module once, under its first name, in the order of `named_modules()`.
+        parents: For the id of a module, the first module found to hold it.
+    """
 
     def __init__(self, root: Any, tops: dict[str, Any], prefix: str = "") -> None:
         self.prefix = prefix
         self.named: dict[str, Any] = {}
-        self.modules: dict[str, nn.Module] = {}  # each once, in the order of `named_modules()`
+        self.modules: dict[str, nn.Module] = {}
         self.parents: dict[int, nn.Module] = {}
-        self._visits: Counter[int] = Counter()
-        for name, top in [*_entries(root, prefix), *tops.items()]:
-            if isinstance(top, nn.Parameter):
-                self.named[name] = top
-            elif isinstance(top, nn.Module) and name not in self.named:
-                self._walk(name, top)
+        self._path_counts: Counter[int] = Counter()
+        for name, value in [*_container_items(root, prefix), *tops.items()]:
+            if isinstance(value, nn.Parameter):
+                self.named[name] = value
+            elif isinstance(value, nn.Module) and name not in self.named:
+                self._add_tree(name, value)
 
-    def _walk(self, name: str, top: nn.Module) -> None:
-        pending: list[tuple[str, nn.Module, frozenset[int]]] = [(name, top, frozenset())]
-        while pending:
-            name, module, above = pending.pop()
-            self.named[name] = module
-            self._visits[id(module)] += 1
-            if self._visits[id(module)] == 1:
-                self.modules[name] = module
-            prefix = f"{name}." if name else ""
-            self.named.update({prefix + key: p for key, p in module._parameters.items() if p is not None})
-            if self._visits[id(module)] <= _MOST_PATHS:
-                above |= {id(module)}
-                for key, child in reversed(module._modules.items()):
-                    if child is not None and id(child) not in above:  # a way back up a cycle is no name
-                        self.parents.setdefault(id(child), module)
-                        pending.append((prefix + key, child, above))
+    def matches(self, pattern: object, option: str) -> dict[str, Member]:
+        """Return the modules and parameters that a pattern matches, by name.
 
-    def matches(self, pattern: Any, option: str) -> dict[str, Any]:
-        """Return the modules and parameters that a pattern names."""
+        An exact name is tried before a glob, since a name may hold a glob's special characters.
+
+        Raises:
+            RestoreError: The pattern is no string or matches nothing. The message names `option`.
+        """
         if not isinstance(pattern, str):
             raise RestoreError(f"{option} takes names such as 'fc' or 'layer1.*', not {pattern!r}.")
-        for text in [pattern, f"{self.prefix}.{pattern}"] if self.prefix else [pattern]:
-            if text in self.named:
-                return {text: self.named[text]}
-            fits = re.compile(fnmatch.translate(text)).match
-            if found := {name: thing for name, thing in self.named.items() if fits(name)}:
-                return found
+        spellings = [pattern]
+        if self.prefix:
+            spellings.append(f"{self.prefix}.{pattern}")
+        for spelling in spellings:
+            if spelling in self.named:
+                return {spelling: self.named[spelling]}
+            glob = re.compile(fnmatch.translate(spelling))
+            matched = {name: member for name, member in self.named.items() if glob.match(name)}
+            if matched:
+                return matched
         raise RestoreError(
             f"{option}: {pattern!r} matches no module or parameter. {suggest(pattern, self.named)}"
         )
 
-    def covered(self, pattern: Any, option: str) -> dict[int, Any]:
-        """Return what a pattern names and all under it, modules and parameters alike, by id."""
-        names = self.matches(pattern, option).keys()
-        return {id(thing): thing for path, thing in self.named.items() if _lies_under(path, names)}
+    def covered(self, pattern: object, option: str) -> dict[int, Member]:
+        """Return what a pattern matches and every module and parameter under that, by id."""
+        matched = self.matches(pattern, option)
+        return {id(member): member for name, member in self.named.items() if _is_at_or_under(name, matched)}
 
-    def everything(self) -> dict[int, Any]:
-        return {id(thing): thing for thing in self.named.values()}
+    def everything(self) -> dict[int, Member]:
+        """Return all modules and parameters, by id."""
+        return {id(member): member for member in self.named.values()}
+
+    def _add_tree(self, top_name: str, top: nn.Module) -> None:
+        """Add a module and everything under it, depth first."""
+        stack = [_Visit(top_name, top, frozenset())]
+        while stack:
+            name, module, ancestor_ids = stack.pop()
+            self.named[name] = module
+            self._path_counts[id(module)] += 1
+            path_count = self._path_counts[id(module)]
+            if path_count == 1:
+                self.modules[name] = module
+            for key, parameter in module._parameters.items():
+                if parameter is not None:
+                    self.named[_child_name(name, key)] = parameter
+            if path_count > _MAX_PATHS_PER_MODULE:
+                continue
+            ancestor_ids |= {id(module)}
+            for key, child in reversed(module._modules.items()):  # so that the first is popped first
+                # A reference back to an ancestor closes a cycle, and does not count as a name.
+                if child is not None and id(child) not in ancestor_ids:
+                    self.parents.setdefault(id(child), module)
+                    stack.append(_Visit(_child_name(name, key), child, ancestor_ids))
 
 
-def _lies_under(path: str, names: Container[str]) -> bool:
-    while path and path not in names:
-        path = path[: max(path.rfind("."), path.rfind("#"), 0)]
-    return path in names
+def _child_name(parent_name: str, key: object) -> str:
+    """Join a name and a key with a dot. The root's name is empty, and takes no dot."""
+    return f"{parent_name}.{key}" if parent_name else str(key)
 
 
-def _entries(root: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Yield what plain containers hold, by path."""
-    if not isinstance(root, dict | list | tuple):
-        yield name, root
-    elif depth < 4:
-        for key, value in root.items() if isinstance(root, dict) else enumerate(root):
-            if isinstance(value, nn.Module | nn.Parameter | dict | list | tuple):
-                yield from _entries(value, f"{name}.{key}" if name else str(key), depth + 1)
+def _is_at_or_under(name: str, names: Container[str]) -> bool:
+    """Tell whether a name, or that of one of its ancestors, is among `names`."""
+    while name and name not in names:
+        last_separator = max(name.rfind("."), name.rfind("#"), 0)
+        name = name[:last_separator]
+    return name in names
+
+
+def _container_items(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Yield the modules and parameters in nested dicts, lists and tuples, each with its name.
+
+    A value that is no such container is yielded itself.
+    """
+    if not isinstance(value, dict | list | tuple):
+        yield name, value
+    elif depth < _MAX_CONTAINER_DEPTH:
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
+            if isinstance(item, nn.Module | nn.Parameter | dict | list | tuple):
+                yield from _container_items(item, _child_name(name, key), depth + 1)
