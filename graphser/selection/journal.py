@@ -5,7 +5,7 @@ from typing import Any
 
 import xxhash
 
-import graphser
+from graphser import api
 from graphser.repository import Repository
 from graphser.selection import smc
 from graphser.selection.data import Data
@@ -32,7 +32,7 @@ class Journal:
         entry = self._stored.get(candidate.identity)
         if entry is None or self._repository is None:
             return None
-        trust = names_in(candidate.kernel, graphser.dumps(candidate.kernel))
+        trust = names_in(candidate.kernel, api.dumps(candidate.kernel))
         kernel = self._repository.load(entry.key, version=entry.version, trust=trust, device=self._device)
         figures = {name: entry.metadata[name] for name in self._figures()}
         return Ranked(candidate.key, kernel, **figures)

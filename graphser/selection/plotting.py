@@ -1,16 +1,16 @@
 """The picture of a search: the best kernel's fit above, the probabilities below."""
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from graphser._terminal import printable
 from graphser.errors import GraphserError
 from graphser.selection import gaussian
 from graphser.selection.data import Data, paired
-from graphser.selection.result import Ranked
 from graphser.selection.space import gram
 from graphser.selection.structures import prepared
 
@@ -18,7 +18,18 @@ _MOST_BARS = 8
 _FIT, _SEEN, _HELD_OUT = "#2a6fb0", "#333333", "#d9730d"
 
 
-def draw(ranking: list[Ranked], data: Data, path: str | os.PathLike[str] | None, x: Any, y: Any) -> Any:
+class FittedKernel(NamedTuple):
+    """What the picture needs to know of one kernel."""
+
+    key: str
+    kernel: Kernel
+    probability: float
+    bic: float
+    noise: float
+
+
+def draw(ranking: list[FittedKernel], data: Data, path: str | os.PathLike[str] | None, x: Any, y: Any) -> Any:
+    """Return a figure of these kernels, which come best first. `x` and `y` are held-out data, or None."""
     try:
         from matplotlib import pyplot
         from matplotlib.figure import Figure
@@ -29,7 +40,7 @@ def draw(ranking: list[Ranked], data: Data, path: str | os.PathLike[str] | None,
     sets = [("fitted to", _SEEN, data)] + ([] if x is None else [("held out", _HELD_OUT, paired(x, y))])
     if (columns := sets[-1][2].x.shape[1]) != data.x.shape[1]:
         raise GraphserError(f"The held-out x has {columns} columns, but the search's had {data.x.shape[1]}.")
-    shown = [entry for entry in ranking if entry.error is None][:_MOST_BARS]
+    shown = ranking[:_MOST_BARS]
     heights = [4, 0.8 + 0.25 * len(shown)]
     figure: Any = (pyplot.figure if path is None else Figure)(figsize=(9, sum(heights)), layout="constrained")
     above, below = (part.subplots() for part in figure.subfigures(2, height_ratios=heights))
@@ -48,7 +59,7 @@ def draw(ranking: list[Ranked], data: Data, path: str | os.PathLike[str] | None,
     return figure
 
 
-def _curve(axes: Any, best: Ranked, data: Data, sets: list[tuple[str, str, Data]]) -> None:
+def _curve(axes: Any, best: FittedKernel, data: Data, sets: list[tuple[str, str, Data]]) -> None:
     inputs = torch.cat([part.x for *_, part in sets])
     grid = torch.linspace(inputs.min(), inputs.max(), 1000, dtype=torch.float64)
     mean, variance = _predict(best, data, grid[:, None])
@@ -60,7 +71,7 @@ def _curve(axes: Any, best: Ranked, data: Data, sets: list[tuple[str, str, Data]
     axes.set(xlabel="x", ylabel="y")
 
 
-def _scatter(axes: Any, best: Ranked, data: Data, sets: list[tuple[str, str, Data]]) -> None:
+def _scatter(axes: Any, best: FittedKernel, data: Data, sets: list[tuple[str, str, Data]]) -> None:
     for label, colour, part in sets:
         axes.plot(part.y.tolist(), _predict(best, data, part.x)[0].tolist(), ".", color=colour, label=label)
     axes.axline((data.y.mean().item(),) * 2, slope=1, color=_FIT, linewidth=1)
@@ -68,6 +79,6 @@ def _scatter(axes: Any, best: Ranked, data: Data, sets: list[tuple[str, str, Dat
 
 
 @torch.no_grad()
-def _predict(best: Ranked, data: Data, x: Tensor) -> tuple[Tensor, Tensor]:
+def _predict(best: FittedKernel, data: Data, x: Tensor) -> tuple[Tensor, Tensor]:
     joint = gram(prepared(best.kernel), torch.cat([data.x, x]))
     return gaussian.posterior(joint, best.noise, data.y)

@@ -3,22 +3,37 @@
 import math
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from gpytorch.kernels import Kernel
+from numpy.typing import ArrayLike
 
 from graphser._terminal import printable
 from graphser.selection.data import Data
 from graphser.selection.fitting import Fit
+from graphser.selection.plotting import FittedKernel, draw
 from graphser.selection.space import Space
 from graphser.selection.structures import Candidate, converted
 from graphser.selection.workers import Failure
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 @dataclass(frozen=True)
 class Ranked:
-    """One kernel of the ranking. If it failed, `error` says why and `kernel` is None."""
+    """One kernel of a ranking, with how well it fits.
+
+    Attributes:
+        key: The key that a `Repository` would give it.
+        kernel: The fitted kernel, or None if it failed.
+        probability: Its probability by the method of the search. Those of a ranking sum to 1.
+        bic: The Bayesian information criterion. Lower is better.
+        noise: The fitted noise variance.
+        mean: The fitted constant mean.
+        error: Why it failed, or None.
+    """
 
     key: str
     kernel: Kernel | None = field(default=None, repr=False)
@@ -39,7 +54,12 @@ def ranked(candidate: Candidate, outcome: Fit | Failure, data: Data) -> Ranked:
 
 
 class Selection:
-    """`best` is the fitted kernel that ranks first, and `ranking` lists every kernel tried, best first."""
+    """The result of `select_kernel`, which prints as a table.
+
+    Attributes:
+        best: The fitted kernel that ranks first.
+        ranking: Every kernel that was tried, best first.
+    """
 
     def __init__(self, ranking: list[Ranked], data: Data) -> None:
         self.ranking = ranking
@@ -58,11 +78,32 @@ class Selection:
                 lines.append(f"   -  {key:<{width}}  failed: {printable(entry.error)}")
         return "\n".join(lines)
 
-    def plot(self, path: str | os.PathLike[str] | None = None, *, x: Any = None, y: Any = None) -> Any:
-        """Draw the best kernel's fit and the probabilities, and return the matplotlib figure.
+    def plot(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        x: torch.Tensor | ArrayLike | None = None,
+        y: torch.Tensor | ArrayLike | None = None,
+    ) -> "Figure":
+        """Draw the best kernel's fit, and the probabilities of the best few.
 
-        With `path` the figure is written there. `x` and `y` are held-out data to draw as well.
+        Args:
+            path: Where to write the figure, if anywhere.
+            x: Held-out inputs to draw as well.
+            y: Their outputs.
+
+        Returns:
+            The matplotlib figure.
+
+        Raises:
+            GraphserError: matplotlib is missing, or the held-out data is incomplete or does not fit.
+
+        Example:
+            >>> result.plot("search.png", x=x_test, y=y_test)
         """
-        from graphser.selection.plotting import draw
-
-        return draw(self.ranking, self._data, path, x, y)
+        fitted = [
+            FittedKernel(entry.key, entry.kernel, entry.probability, entry.bic, entry.noise)
+            for entry in self.ranking
+            if entry.error is None
+        ]
+        return draw(fitted, self._data, path, x, y)

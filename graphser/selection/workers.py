@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gpytorch.kernels import Kernel
 
-import graphser
+from graphser import api
 from graphser.selection.data import Data
 from graphser.selection.structures import Candidate
 
@@ -52,7 +52,7 @@ class Workers:
         if isinstance(self._executor, concurrent.futures.ThreadPoolExecutor):
             return candidate.kernel
         if candidate.identity not in self._parcels:
-            content = graphser.dumps(candidate.kernel)
+            content = api.dumps(candidate.kernel)
             self._parcels[candidate.identity] = _Parcel(content, names_in(candidate.kernel, content))
         return self._parcels[candidate.identity]
 
@@ -62,7 +62,7 @@ def names_in(kernel: Kernel, content: bytes) -> list[Any]:
 
     Its classes go as objects, so that Dask and Ray send along those that a script or notebook defines.
     """
-    names = list(map(str, graphser.inspect(io.BytesIO(content)).untrusted))
+    names = list(map(str, api.inspect(io.BytesIO(content)).untrusted))
     classes = {f"{cls.__module__}.{cls.__qualname__}": cls for cls in map(type, kernel.modules())}
     return [classes.get(name, name) for name in names]
 
@@ -77,5 +77,5 @@ def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _work(function: Callable[..., Any], kernel: Kernel | _Parcel, *arguments: Any) -> Any:
     if isinstance(kernel, _Parcel):
-        kernel = graphser.loads(kernel.content, trust=kernel.trust)
+        kernel = api.loads(kernel.content, trust=kernel.trust)
     return attempt(function, kernel, *arguments)

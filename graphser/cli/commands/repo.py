@@ -5,7 +5,7 @@ import json
 import os
 from typing import TYPE_CHECKING, Any
 
-import graphser
+from graphser import api
 from graphser._terminal import printable
 from graphser.errors import GraphserError, suggest
 
@@ -49,13 +49,13 @@ def _repeated(parser: argparse.ArgumentParser, flag: str, metavar: str, text: st
 
 
 def _list(args: argparse.Namespace) -> None:
-    with graphser.Repository(args.repository, readonly=True) as repo:
+    with _open(args.repository, readonly=True) as repo:
         filters = {"tags": args.tag, "contains": args.contains, "metadata": _pairs(args.metadata)}
         _table(repo.find(**filters, sort_by=args.sort_by, descending=args.descending))
 
 
 def _show(args: argparse.Namespace) -> None:
-    with graphser.Repository(args.repository, readonly=True) as repo:
+    with _open(args.repository, readonly=True) as repo:
         entries = _chosen(repo, args)
         graph = repo._graph(entries[-1])
     _table(entries)
@@ -66,26 +66,35 @@ def _show(args: argparse.Namespace) -> None:
 
 
 def _add(args: argparse.Namespace) -> None:
-    metadata, graph = _pairs(args.metadata), graphser.inspect(args.file)
+    from graphser.repository import Repository  # late, as in `_open`
+
+    metadata = _pairs(args.metadata)
+    graph = api.inspect(args.file)
     key = args.key
     if key is None:  # before the repository is opened, so that a refused file creates nothing
-        key = graphser.Repository.key_for(graphser.load(graph, trust=args.trust))
-    with graphser.Repository(args.repository) as repo:
+        key = Repository.key_for(api.load(graph, trust=args.trust))
+    with _open(args.repository) as repo:
         print(printable(repo.add(graph, key=key, tags=args.tag, metadata=metadata)))
 
 
 def _export(args: argparse.Namespace) -> None:
-    with graphser.Repository(args.repository, readonly=True) as repo:
+    with _open(args.repository, readonly=True) as repo:
         if os.path.exists(args.file) and os.path.samefile(args.file, repo._path):
             raise GraphserError(f"{args.file} is the repository itself. Export to another file.")
-        graphser.save(repo._graph(_chosen(repo, args)[-1]), args.file)
+        api.save(repo._graph(_chosen(repo, args)[-1]), args.file)
 
 
 def _remove(args: argparse.Namespace) -> None:
-    graphser.Repository(args.repository, readonly=True).close()  # a mistyped path must not become one
-    with graphser.Repository(args.repository) as repo:
+    _open(args.repository, readonly=True).close()  # a mistyped path must not become one
+    with _open(args.repository) as repo:
         _require(repo, args.key)
         repo._remove(args.key, args.version)
+
+
+def _open(path: str, *, readonly: bool = False) -> "Repository":
+    from graphser.repository import Repository  # late, since every command imports this module to start
+
+    return Repository(path, readonly=readonly)
 
 
 def _chosen(repo: "Repository", args: argparse.Namespace) -> list["Entry"]:
