@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import torch
 from torch.optim import Optimizer
@@ -13,19 +13,34 @@ from graphser.rules import on_load, on_save
 
 Settings = Mapping[str, Any] | Callable[[str], Mapping[str, Any] | None]
 Named = list[tuple[str, torch.Tensor]]
+Loss = TypeVar("Loss")
 
 
 class DynamicOptimizer(Optimizer):
-    """Call it with each step's named parameters. It makes state for a name when it first sees it.
+    """An optimizer that is given its parameters at each step, so that new ones may appear during training.
 
-    `args` holds the arguments of `optimizer_class`, and `clip` holds `clip_norm` or `clip_value`,
-    which apply to each parameter on its own. Either may be a function of the parameter's name.
-    There is one parameter group, for schedulers. If `args` is a function, its `lr` is a factor.
+    It makes state for a parameter when that first has a gradient, and keeps the state under the parameter's
+    name. That suits lazy modules, layers unlocked mid-run and growing models. A parameter that changes shape
+    starts afresh. It does not work with a `GradScaler`.
 
-    >>> optimizer = graphser.DynamicOptimizer(torch.optim.Adam, {"lr": 0.01}, clip={"clip_norm": 1})
-    >>> loss.backward()
-    >>> optimizer(model.named_parameters())
-    >>> optimizer.zero_grad()
+    A scheduler sees one parameter group. If `args` is a function, that group's `lr` starts at 1 and
+    multiplies each parameter's own rate.
+
+    Args:
+        optimizer_class: The optimizer that makes the updates, such as `torch.optim.Adam`.
+        args: Its keyword arguments, or a function from a parameter's name to them.
+        clip: A dict with `clip_norm`, `clip_value` or both, or a function from a parameter's name to such
+            a dict or None. Each gradient is clipped on its own.
+
+    Raises:
+        GraphserError: `optimizer_class` is `LBFGS` or no class, it refuses `args`, or `clip` holds anything
+            but those two positive limits. What a function returns is checked at the step.
+
+    Example:
+        >>> optimizer = graphser.DynamicOptimizer(torch.optim.Adam, {"lr": 0.01}, clip={"clip_norm": 1})
+        >>> loss.backward()
+        >>> optimizer(model.named_parameters())
+        >>> optimizer.zero_grad()
     """
 
     state: dict[str, Any]  # type: ignore[assignment]
@@ -38,7 +53,7 @@ class DynamicOptimizer(Optimizer):
 
     def __init__(
         self, optimizer_class: Callable[..., Optimizer], args: Settings, clip: Settings | None = None
-    ):
+    ) -> None:
         if not callable(optimizer_class) or optimizer_class is torch.optim.LBFGS:
             raise GraphserError(
                 "DynamicOptimizer needs the class of an optimizer with state for each parameter, "
@@ -54,16 +69,47 @@ class DynamicOptimizer(Optimizer):
         self._groups: list[tuple[dict[str, Any], dict[str, Any]]] = []  # args, and the group made of them
         self._release()
 
-    def __call__(self, named_parameters: Iterable[tuple[str, torch.Tensor]] | Mapping[str, Any]) -> None:
-        """Update those of the parameters that have a gradient."""
+    def __call__(
+        self, named_parameters: Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
+    ) -> None:
+        """Take one step: update those of the parameters that have a gradient.
+
+        Args:
+            named_parameters: Pairs of a name and a parameter, as from `model.named_parameters()`, or a dict.
+
+        Raises:
+            GraphserError: The parameters have no names, or two different ones have the same name.
+        """
         pairs = list(named_parameters.items() if isinstance(named_parameters, Mapping) else named_parameters)
         if isinstance(named_parameters, torch.Tensor) or (pairs and not isinstance(pairs[0], tuple | list)):
             raise GraphserError("DynamicOptimizer needs names. Call it with model.named_parameters().")
         self._given = pairs
         self.step()
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters of the latest call once more."""
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], Loss]) -> Loss: ...
+
+    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
+        """Take another step with the parameters of the latest call.
+
+        Args:
+            closure: A function that computes the loss and its gradients. It runs once, before the update.
+
+        Returns:
+            What `closure` returned, or None without one.
+
+        Raises:
+            GraphserError: The optimizer has not been called with parameters since it was made or loaded.
+
+        Example:
+            >>> optimizer(model.named_parameters())
+            >>> optimizer.zero_grad()
+            >>> compute_loss().backward()
+            >>> optimizer.step()
+        """
         if self._given is None:
             raise GraphserError("This optimizer has no parameters yet. Call it: optimizer(named_parameters).")
         with torch.enable_grad():
@@ -151,17 +197,46 @@ class DynamicOptimizer(Optimizer):
         self._seen, self._names, self._inner, self._clipped = {}, {}, {}, []
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Refuse a further parameter group. Pass new parameters in the next call instead.
+
+        Args:
+            param_group: The group. Only the first is accepted, which torch's constructor adds.
+
+        Raises:
+            GraphserError: Always, once the optimizer is constructed.
+        """
         if self.param_groups:
             raise GraphserError("DynamicOptimizer takes new parameters in its call, not in a new group.")
         super().add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state by name, with that which still waits for its parameter."""
+        """Return the optimizer's state and settings, for `load_state_dict`.
+
+        Returns:
+            A dict whose "state" is keyed by parameter name, and includes loaded state that still waits for
+            its parameter. As with torch's optimizers, it is not a copy.
+
+        Example:
+            >>> optimizer.state_dict()["state"]["fc.weight"]["exp_avg"]
+        """
         groups: list[dict[str, Any]] = [{**self.param_groups[0], "params": []}]
         return {"state": self.state, "param_groups": groups, "kinds": self._kinds, "groups": self._groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take what `state_dict` returned. Each name's state waits until its parameter appears."""
+        """Replace the optimizer's state by a copy of a saved one.
+
+        The state of each name waits until a call brings a parameter of that name.
+
+        Args:
+            state_dict: What a `DynamicOptimizer`'s `state_dict` returned.
+
+        Raises:
+            GraphserError: It is the state of another kind of optimizer.
+
+        Example:
+            >>> resumed = graphser.DynamicOptimizer(torch.optim.Adam, {"lr": 0.01})
+            >>> resumed.load_state_dict(optimizer.state_dict())
+        """
         if "kinds" not in state_dict:
             raise GraphserError("This state is not keyed by name. Load a DynamicOptimizer's state_dict().")
         saved = copy.deepcopy(state_dict)

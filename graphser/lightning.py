@@ -5,7 +5,7 @@ import importlib
 import os
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -25,6 +25,14 @@ from graphser.background import save_async
 from graphser.errors import GraphserError, SaveError
 from graphser.graph import Graph
 from graphser.graph.parts import entries
+from graphser.options import Patterns, Trust
+
+if TYPE_CHECKING:
+    import lightning.pytorch
+    import pytorch_lightning
+
+    Trainer = lightning.pytorch.Trainer | pytorch_lightning.Trainer
+    LightningModule = lightning.pytorch.LightningModule | pytorch_lightning.LightningModule
 
 __all__ = ["GraphserCheckpoints"]
 
@@ -47,24 +55,50 @@ def _callback_classes() -> tuple[type, ...]:
 
 
 class GraphserCheckpoints(*_callback_classes()):  # type: ignore[misc]
-    """Makes the Trainer write and read its checkpoints as graphser files, with the model inside.
+    """A callback that makes the Trainer write and read its checkpoints as graphser files, with no pickle.
 
-    >>> Trainer(callbacks=[GraphserCheckpoints(), ModelCheckpoint("runs", save_last=True)]).fit(module)
-    >>> module = graphser.load("runs/last.ckpt", only="model", trust=[LitNet])
+    A checkpoint is Lightning's usual dict, with the module itself under "model". The callback works with
+    both `lightning` and `pytorch_lightning`.
 
-    `skip` names attributes to leave out, such as "model.lock". `trust` is for resuming, and `storage_options`
-    for checkpoints at a URL.
+    Args:
+        trust: For resuming with `ckpt_path=`, the classes and functions that a checkpoint holds beside the
+            model. What the running module is made of needs no trust.
+        skip: The names of attributes to leave out, such as "model.lock", or globs.
+        storage_options: Settings for the file system of a URL, such as credentials.
+
+    Example:
+        >>> Trainer(callbacks=[GraphserCheckpoints(), ModelCheckpoint("runs", save_last=True)]).fit(module)
+        >>> module = graphser.load("runs/last.ckpt", only="model", trust=[LitNet])
     """
 
     def __init__(
-        self, *, trust: Any = (), skip: api.Patterns = (), storage_options: dict[str, Any] | None = None
+        self, *, trust: Trust = (), skip: Patterns = (), storage_options: dict[str, Any] | None = None
     ) -> None:
-        self._trust = list(trust) if isinstance(trust, list | tuple | set | frozenset) else [trust]
+        self._trust: list[Any] = list(trust) if isinstance(trust, list | tuple | set | frozenset) else [trust]
         self._skip = [skip] if isinstance(skip, str) else list(skip)
         self._storage_options = storage_options
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        strategy = trainer.strategy
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        """Replace the Trainer's `CheckpointIO` by one that uses graphser files.
+
+        Lightning calls this, except in the process that starts `ddp_spawn` or `ddp_fork`. Call it yourself
+        there, or the trained weights return to that process in a temporary pickle.
+
+        Args:
+            trainer: The Trainer. If it has an `AsyncCheckpointIO`, checkpoints go through `save_async`.
+            pl_module: The module to store in each checkpoint.
+            stage: Lightning's stage, such as "fit". It makes no difference.
+
+        Raises:
+            GraphserError: The strategy bypasses `CheckpointIO`, as FSDP and DeepSpeed do.
+
+        Example:
+            >>> checkpoints = GraphserCheckpoints()
+            >>> trainer = Trainer(callbacks=[checkpoints], strategy="ddp_spawn", devices=2)
+            >>> checkpoints.setup(trainer, module, "fit")
+            >>> trainer.fit(module, data)
+        """
+        strategy: Any = trainer.strategy  # `_Files` is a CheckpointIO by its methods, not by its class
         if _SHARDING & _class_names(strategy):
             raise GraphserError(
                 f"{type(strategy).__name__} writes checkpoints in a way of its own. Remove "
@@ -72,7 +106,19 @@ class GraphserCheckpoints(*_callback_classes()):  # type: ignore[misc]
             )
         strategy.checkpoint_io = _Files(self, pl_module, strategy.checkpoint_io)
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, Any]
+    ) -> None:
+        """Run `setup` if it has not run in this process. Lightning calls this before it writes a checkpoint.
+
+        Args:
+            trainer: The Trainer.
+            pl_module: The module to store in the checkpoint.
+            checkpoint: Lightning's dict, which is left as it is.
+
+        Raises:
+            GraphserError: The strategy bypasses `CheckpointIO`, as FSDP and DeepSpeed do.
+        """
         if not isinstance(trainer.strategy.checkpoint_io, _Files):  # the parent of spawned processes
             self.setup(trainer, pl_module, "")
 

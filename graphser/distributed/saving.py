@@ -20,23 +20,39 @@ from graphser.distributed.holders import Holders
 from graphser.distributed.ranks import Ranks
 from graphser.errors import SaveError
 from graphser.graph import Graph
+from graphser.options import Patterns
 
 
 def save(
-    obj: Any,
+    obj: object,
     target: str | os.PathLike[str],
     *,
     metadata: Mapping[Any, Any] | None = None,
-    skip: api.Patterns = (),
+    skip: Patterns = (),
     durable: bool = True,
     storage_options: dict[str, Any] | None = None,
 ) -> None:
-    """As `graphser.save`, but called by every rank. It returns, or raises, on all of them.
+    """Save a model from all ranks together, each writing its own shards.
 
-    >>> graphser.distributed.save({"model": model, "optimizer": optimizer}, "checkpoint")
+    Every rank of the default process group calls this with the same model, and it returns on all once the
+    checkpoint is whole. All that is not sharded, batch-norm statistics included, is rank 0's.
 
-    With DTensors the target is a folder, into which each rank writes its shards. Otherwise it is an
-    ordinary file. All that is not sharded, batch-norm statistics included, is rank 0's.
+    Args:
+        obj: A module, or a dict, list or tuple of modules and other values.
+        target: With DTensors, a folder on a file system that all ranks share. Without, the path or URL of
+            an ordinary file, which rank 0 writes.
+        metadata: Plain values to store with it, which `graphser.inspect` reads.
+        skip: The names of attributes to leave out, or globs.
+        durable: Whether to flush the file, or a folder's `graph.gser`, to the disk before it replaces the
+            old one.
+        storage_options: Settings for the file system of a URL, such as credentials.
+
+    Raises:
+        SaveError: Something cannot be stored exactly, the ranks hold different DTensors, or the target
+            cannot be written. One rank's error is raised on all, and the previous checkpoint stays whole.
+
+    Example:
+        >>> graphser.distributed.save({"model": model, "optimizer": optimizer}, "checkpoint")
     """
     ranks, sharded = Ranks(SaveError), _Sharded()
     walker = ReplacingWalker(sharded.placeholder, skip=skip)

@@ -2,8 +2,8 @@
 
 import numbers
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -15,6 +15,11 @@ from graphser.network.scope import mirror
 from graphser.network.split import Split
 from graphser.network.steps import Step, Value, items_in, nodes_in, substitute, unused_name
 from graphser.rules import Call, infers
+
+Nodes = Value | str | Sequence["Nodes"] | Mapping[Any, "Nodes"]
+"""A node's value or its name, or a tuple, list or dict of those."""
+
+_Member = TypeVar("_Member")
 
 
 class _UnlessTaken:
@@ -33,18 +38,26 @@ class _UnlessTaken:
         return self.member.__get__(net, owner)
 
 
-def _unless_taken(member: Any) -> Any:
-    return _UnlessTaken(member)
+def _unless_taken(member: _Member) -> _Member:
+    """Wrap a member in `_UnlessTaken`, and let type checkers go on seeing its signature."""
+    return cast(_Member, _UnlessTaken(member))
 
 
 class Network(nn.Module):
-    """A module wired from named inputs, modules, functions and splits.
+    """A module that is wired from named inputs, modules, functions and splits, with no class to write.
 
-    >>> net = Network()
-    >>> x = net.input("x")
-    >>> h = net.add("conv", nn.Conv2d(3, 8, 3), x)
-    >>> a, b = net.split("halves", h, 2, dim=1)
-    >>> net.output(net.add("sum", torch.add, a, b))
+    Its data flow is stored as data. Made of torch's layers and functions, it loads with no `trust` and
+    none of your source.
+
+    A layer that is named like one of these methods, such as `output`, hides it. Then call the method on
+    the class: `graphser.Network.output(net, value)`.
+
+    Example:
+        >>> net = graphser.Network()
+        >>> x = net.input("x")
+        >>> h = net.add("conv", nn.Conv2d(3, 8, 3), x)
+        >>> a, b = net.split("halves", h, 2, dim=1)
+        >>> net.output(net.add("sum", torch.add, a, b))
     """
 
     def __init__(self) -> None:
@@ -54,17 +67,45 @@ class Network(nn.Module):
 
     @_unless_taken
     def input(self, name: str) -> Value:
-        """Add an argument of `forward`, which is then passed by position or by this name."""
+        """Add an input: an argument of `forward`, which is then passed by position or by this name.
+
+        Args:
+            name: The name of the new node, with no dot in it.
+
+        Returns:
+            The input's value, to pass to `add`, `split` or `output`.
+
+        Raises:
+            GraphserError: The name is invalid or taken.
+
+        Example:
+            >>> x = net.input("x")
+        """
         self._check_name(name)
         self._steps[name] = Step("input")
         return Value(name)
 
     @_unless_taken
     def add(self, name: str, operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Value:
-        """Add the node `operation(*args, **kwargs)`, where the operation is a module or a function.
+        """Add a node that computes `operation(*args, **kwargs)`.
 
-        Other nodes' values may lie at any depth of tuple, list or dict. A tensor among the arguments
-        becomes a parameter or buffer of the Network. A module that is added twice shares its weights.
+        Args:
+            name: The name of the new node, with no dot in it. A module becomes the child of this name.
+            operation: A module or a function. A module that is added twice shares its weights.
+            *args: Its arguments. Other nodes' values may lie at any depth of tuple, list or dict. A tensor
+                becomes a parameter or buffer of the Network.
+            **kwargs: Its keyword arguments, treated alike.
+
+        Returns:
+            The node's value, to pass to `add`, `split` or `output`.
+
+        Raises:
+            GraphserError: The name is invalid or taken, `operation` is a class or cannot be called, or an
+                argument is a module or the value of an unknown node.
+
+        Example:
+            >>> h = net.add("fc", nn.Linear(4, 4), x)
+            >>> joined = net.add("join", torch.cat, [x, h], dim=1)
         """
         self._check_name(name, is_attribute=isinstance(operation, nn.Module))
         self._check_nodes((args, kwargs))
@@ -85,7 +126,24 @@ class Network(nn.Module):
 
     @_unless_taken
     def split(self, name: str, value: Value, parts: int | Sequence[int], dim: int = 0) -> tuple[Value, ...]:
-        """Add a node that divides a value along `dim`, into a number of parts or parts of given sizes."""
+        """Add a node that divides a value into several parts.
+
+        Args:
+            name: The name of the new node, with no dot in it.
+            value: The value to divide.
+            parts: The number of parts, which are as equal as can be, or the size of each.
+            dim: The dimension along which to divide.
+
+        Returns:
+            One value for each part.
+
+        Raises:
+            GraphserError: The name is invalid or taken, `value` is of an unknown node, or `parts` does not
+                give at least one part.
+
+        Example:
+            >>> mean, log_variance = net.split("halves", h, 2, dim=1)
+        """
         if isinstance(parts, Sequence):
             count, split = len(parts), Split(torch.split_with_sizes, (list(parts),), {"dim": dim})
         else:
@@ -99,11 +157,38 @@ class Network(nn.Module):
         return tuple(Value(name, index) for index in range(count))
 
     @_unless_taken
-    def output(self, *values: Any) -> None:
-        """Say what `forward` returns: one value, several as a tuple, or a list or dict of them."""
+    def output(self, *values: Nodes) -> None:
+        """Set what `forward` returns, in place of any earlier output.
+
+        Args:
+            *values: Values of nodes, or their names. One is returned as it is, and several as a tuple. A
+                list or dict of them gives a list or dict.
+
+        Raises:
+            GraphserError: No node is given, or an unknown one.
+
+        Example:
+            >>> net.output({"scores": scores, "features": "pool"})
+        """
         self._result = self._select(values)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the nodes in order. As with any module, call the Network itself, so that its hooks run too.
+
+        Args:
+            *args: Inputs, in the order in which they were added.
+            **kwargs: Inputs, by name.
+
+        Returns:
+            The values that `output` named, nested as they were there.
+
+        Raises:
+            GraphserError: The Network has no output, or the arguments do not match its inputs. An error in
+                a node passes through, with a note that names the node.
+
+        Example:
+            >>> scores = net(x=images)
+        """
         if self._result is None:
             raise GraphserError("The Network has no output. Name one with `net.output(value)`.")
         return running.run(self, self._steps, self._result, running.bind(self._steps, args, kwargs))
@@ -128,14 +213,44 @@ class Network(nn.Module):
         return [name for name, step in self._steps.items() if name not in used and step.kind != "fixed"]
 
     @_unless_taken
-    def value(self, node: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Compute the value of a node, or of a list or dict of nodes, for these inputs of the Network."""
+    def value(self, node: Nodes, /, *args: Any, **kwargs: Any) -> Any:
+        """Compute the value of any node, running only what it depends on.
+
+        Args:
+            node: A node's name or value, or a list or dict of them.
+            *args: Inputs of the Network, in the order in which they were added.
+            **kwargs: Inputs of the Network, by name.
+
+        Returns:
+            The value that the node had when it ran, even if a later node overwrites that in place. For a
+            list or dict of nodes, a list or dict of their values.
+
+        Raises:
+            GraphserError: A node is unknown, or the arguments do not match the inputs.
+
+        Example:
+            >>> features = net.value("conv", images)
+        """
         steps, result = cut_steps(self, self._steps, self._select((node,)))
         return running.run(self, steps, result, running.bind(self._steps, args, kwargs))
 
     @_unless_taken
-    def cut(self, *nodes: Any) -> "Network":
-        """Return a Network that ends at these nodes. It shares the layers it needs, and has no others."""
+    def cut(self, *nodes: Nodes) -> "Network":
+        """Make a Network that ends at these nodes. This one stays as it is.
+
+        Args:
+            *nodes: The outputs of the new Network, given as for `output`.
+
+        Returns:
+            A Network that shares the layers it needs with this one, and has no others. It takes only the
+            inputs that it needs.
+
+        Raises:
+            GraphserError: No node is given, or an unknown one.
+
+        Example:
+            >>> backbone = net.cut("layer3")
+        """
         part = Network()
         part._steps, part._result = cut_steps(self, self._steps, self._select(nodes))
         called = {step.target for step in part._steps.values() if step.kind == "module"}

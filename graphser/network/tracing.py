@@ -27,13 +27,29 @@ _patching = threading.RLock()  # Two threads that patch torch at once would rest
 
 
 @torch.inference_mode(False)
-def trace(model: nn.Module, example_inputs: Any = None) -> Network:
-    """Return a Network that computes what the model does, and loads without the model's source.
+def trace(
+    model: nn.Module, example_inputs: torch.Tensor | tuple[Any, ...] | list[Any] | None = None
+) -> Network:
+    """Turn a model into a `Network` that computes the same, and loads without the model's source.
 
-    The Network has copies of the model's tensors under the same names. Given `example_inputs`, the two
-    are compared in training and in evaluation mode. Arguments that are not tensors are fixed.
+    The model is traced with torch.fx and left as it was. Meanwhile other threads should neither use it nor
+    draw random numbers.
 
-    >>> graphser.save(graphser.trace(model, (x,)), "model.gser")
+    Args:
+        model: The module to trace.
+        example_inputs: The arguments of one call, or a lone tensor. Given these, the Network is compared
+            with the model in training and in evaluation mode. An argument that is not a tensor is fixed
+            at its value here, or else at its default.
+
+    Returns:
+        A Network with copies of the model's tensors, under the same `state_dict` keys.
+
+    Raises:
+        GraphserError: The model fails on `example_inputs`, or cannot be traced faithfully, as when it
+            branches on an input's value. docs/networks.md lists the causes and their remedies.
+
+    Example:
+        >>> graphser.save(graphser.trace(model, (x,)), "model.gser")
     """
     if not isinstance(model, nn.Module):
         raise GraphserError(f"trace takes an nn.Module, not a {type(model).__name__}.")

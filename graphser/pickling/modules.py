@@ -24,11 +24,23 @@ _IN_C = (
 
 
 def portable(model: M) -> M:
-    """Return the same model, made fit for pickle and `copy.deepcopy`. Its copies are portable too.
-
-    >>> trainer.fit(graphser.portable(model))  # with strategy="ddp_spawn"
+    """Make a model fit for pickle and `copy.deepcopy`, for tools such as joblib that insist on them.
 
     Caches stay behind, and a lambda or inner function is found again in the receiver's installed code.
+    The result is still a pickle, to which no `trust` applies, and the receiver needs graphser. To keep or
+    share a model, use `graphser.save`.
+
+    Args:
+        model: The module, which is changed in place. Its classes and `state_dict` stay as they are.
+
+    Returns:
+        The same model. Its copies are portable too, and so are modules added to it later.
+
+    Raises:
+        GraphserError: `model` is no module.
+
+    Example:
+        >>> trainer.fit(graphser.portable(model))  # with strategy="ddp_spawn"
     """
     if not isinstance(model, nn.Module):
         raise GraphserError(

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import numbers
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from graphser._terminal import progress
 from graphser.errors import GraphserError, suggest
@@ -16,17 +17,64 @@ from graphser.prediction.arrays import Placement, as_array, map_leaves, to_numpy
 
 _OUTPUTS = ("raw", "probabilities", "labels")
 
+Input = ArrayLike | torch.Tensor | Mapping[str, ArrayLike | torch.Tensor]
+"""One row for each sample, or a dict of such inputs to pass by keyword."""
+
+
+@overload
+def predict(
+    model: torch.nn.Module,
+    *inputs: Input,
+    batch_size: int = 128,
+    output: Literal["probabilities", "labels"],
+    labels: classes.Labels | None = None,
+) -> np.ndarray: ...
+
+
+@overload
+def predict(
+    model: torch.nn.Module,
+    *inputs: Input,
+    batch_size: int = 128,
+    output: str = "raw",
+    labels: classes.Labels | None = None,
+) -> Any: ...
+
 
 def predict(
-    model: torch.nn.Module, *inputs: Any, batch_size: int = 128, output: str = "raw", labels: Any = None
+    model: torch.nn.Module,
+    *inputs: Input,
+    batch_size: int = 128,
+    output: str = "raw",
+    labels: classes.Labels | None = None,
 ) -> Any:
-    """Run a model on the rows of NumPy arrays, in eval mode and without gradients.
+    """Run a model over many rows, a batch at a time, with NumPy arrays in and out.
 
-    `output` is "raw", "probabilities" or "labels"; `labels` is a list of names or an encoder.
-    A GP gives its mean and variance.
+    The model runs in eval mode and without gradients. Each module's mode is put back afterwards.
 
-    >>> graphser.predict(model, images, output="labels", labels=["cat", "dog"])
-    array(['dog', 'dog', 'cat'], dtype='<U3')
+    Args:
+        model: The module to run.
+        *inputs: Its arguments: arrays, lists, data frames or tensors, with one row for each sample. A
+            single dict, such as a tokenizer's output, is passed as keyword arguments. Inputs go to the
+            model's device, and floats take its dtype.
+        batch_size: The most rows in one call of the model.
+        output: "raw" for what the model returns, "probabilities" for the softmax or sigmoid of its scores,
+            or "labels" for the most probable class.
+        labels: For `output="labels"`, the names of the classes: a list, a dict between numbers and names,
+            or an encoder with `inverse_transform(numbers)` or `decode(number)`. Without it, classes are
+            given by number.
+
+    Returns:
+        An array with one row for each sample. For "raw", the model's result with arrays in place of its
+        tensors, nested alike. A distribution, such as a GP's, gives `(mean, variance)`.
+
+    Raises:
+        GraphserError: An argument is invalid, the inputs differ in their number of rows, the results of
+            the batches cannot be joined, or `labels` does not fit the classes.
+
+    Example:
+        >>> graphser.predict(model, images, output="labels", labels=["cat", "dog"])
+        array(['dog', 'dog', 'cat'], dtype='<U3')
     """
     if not isinstance(model, torch.nn.Module):
         raise GraphserError(

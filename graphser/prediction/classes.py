@@ -1,14 +1,31 @@
 """From what a classifier returns to probabilities and labels."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch.distributions import Bernoulli, Categorical, Distribution
 
 from graphser.errors import GraphserError
 from graphser.prediction.heads import Head, could_be_probabilities
+
+
+class _ArrayDecoder(Protocol):
+    """Turns many numbers of classes into labels, as scikit-learn's `LabelEncoder` does."""
+
+    def inverse_transform(self, numbers: np.ndarray, /) -> ArrayLike: ...
+
+
+class _NumberDecoder(Protocol):
+    """Turns one number of a class into its label, as a tokenizer does."""
+
+    def decode(self, number: int, /) -> object: ...
+
+
+Labels = Sequence[object] | ArrayLike | Mapping[Any, Any] | _ArrayDecoder | _NumberDecoder
+"""The names of the classes: in their order, as a dict between numbers and names, or as an encoder."""
 
 
 class Classifier:

@@ -4,7 +4,7 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
@@ -15,17 +15,44 @@ from graphser.prediction.arrays import Placement, as_array, map_tensors, to_nump
 
 _inside = contextvars.ContextVar("inside an autoflow method", default=False)
 
+Method = Callable[..., Any]
+ArgumentSpec = tuple[torch.dtype | None, Sequence[int | None] | None] | torch.dtype | None
+"""The `(dtype, shape)` of one argument, or its dtype alone. None leaves either open."""
 
-def autoflow(*specs: Any, compile: bool = False) -> Any:
-    """Make a method NumPy in and NumPy out. On `build_x`, also provide `compute_x`.
 
-    Each spec is the `(dtype, shape)` of one argument, with None for any size.
+@overload
+def autoflow(*specs: ArgumentSpec, compile: bool = False) -> Callable[[Method], Method]: ...
 
-    >>> class Model(nn.Module):
-    ...     @graphser.autoflow((torch.float64, [None, 2]))
-    ...     def build_mean(self, x):
-    ...         return self(x).mean
-    >>> Model().compute_mean(np.zeros((5, 2)))
+
+@overload
+def autoflow(method: Method, /, *, compile: bool = False) -> Method: ...
+
+
+def autoflow(*specs: ArgumentSpec | Method, compile: bool = False) -> Method:
+    """Decorate a method so that it takes and returns NumPy arrays. On `build_x`, also provide `compute_x`.
+
+    The method runs in the module's present mode, without gradients. Called with a tensor, or from another
+    autoflow method, it is the plain method: tensors out, with gradients. `compute_x` always returns arrays.
+
+    Args:
+        *specs: For each argument after `self`, its `(dtype, shape)`, with None for any size. Without a
+            spec, arrays and lists of numbers become tensors on the module's device, floats in its dtype.
+        compile: Whether to record the tensor operations of the first call with each signature, and replay
+            them in later calls. That pays for GP posteriors. Keep Python side effects out of such a method.
+
+    Returns:
+        The decorator, or the decorated method if written as a bare `@autoflow`.
+
+    Raises:
+        GraphserError: A spec cannot be read, or there are more specs than arguments. The decorated method
+            raises it for an argument that does not fit its spec.
+
+    Example:
+        >>> class Model(nn.Module):
+        ...     @graphser.autoflow((torch.float64, [None, 2]))
+        ...     def build_mean(self, x):
+        ...         return self(x).mean
+        >>> Model().compute_mean(np.zeros((5, 2)))
     """
     if len(specs) == 1 and callable(specs[0]) and not isinstance(specs[0], type):
         return _Flow(specs[0], [], compile)

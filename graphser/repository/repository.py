@@ -5,51 +5,99 @@ import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from graphser import api
 from graphser.errors import GraphserError, SaveError
 from graphser.graph import Graph
 from graphser.graph.metadata import plain_metadata
+from graphser.options import OptionsWithoutTrust, Patterns, Trust
 from graphser.repository import entries, finding
 from graphser.repository.database import Database
 from graphser.repository.entries import Entry, MissingKey
 
 
 class Repository(MutableMapping[str, Any]):
-    """Models under keys, like `shelve`, but with versions, tags and no pickle.
+    """A mapping from keys to models in one SQLite file, like `shelve`, but with versions, tags and no pickle.
 
-    >>> with Repository("kernels.db") as repo:
-    ...     repo["default kernel"] = kernel
-    ...     key = repo.add(kernel, tags="baseline", metadata={"rmse": 0.3})
-    ...     kernel = repo[key]
+    Storing under a key that exists adds a version, and `repo[key]` rebuilds the newest. A missing key raises
+    an error that is both a `KeyError` and a `GraphserError`. Threads and processes may share a repository.
 
-    Storing under a key that exists adds a version. `trust` applies to every load.
+    Args:
+        path: The file, which is created if it does not exist. Keep it on a local disk.
+        trust: The classes and functions that every load may use, as for `graphser.load`.
+        readonly: Whether to refuse all changes. The file must then exist.
+
+    Raises:
+        FormatError: The file cannot be opened or created, is no repository, or has a newer schema.
+
+    Example:
+        >>> with graphser.Repository("kernels.db") as repo:
+        ...     repo["default kernel"] = kernel
+        ...     key = repo.add(kernel, tags="baseline", metadata={"rmse": 0.3})
+        ...     kernel = repo[key]
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, trust: Any = (), readonly: bool = False) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, trust: Trust = (), readonly: bool = False) -> None:
         self._path = Path(path).expanduser().resolve()
         self._trust = _several(trust)
         self._readonly = readonly
         self._database = Database(self._path, readonly, create=not readonly)
 
     @staticmethod
-    def key_for(model: Any) -> str:
-        """Return the key that `add` gives a model. It follows the structure, not the trained values."""
+    def key_for(model: object) -> str:
+        """Compute the automatic key that `add` gives a model, without storing it.
+
+        The key follows the structure: classes, settings, shapes, priors and constraints. Trained values,
+        freezing, dtype and device do not change it.
+
+        Args:
+            model: A module, or a dict, list or tuple of them.
+
+        Returns:
+            A label, `@`, and eight digits of a hash. The label names the kernels, or else the class.
+
+        Raises:
+            GraphserError: `model` is none of those.
+
+        Example:
+            >>> Repository.key_for(RBFKernel() * PolynomialKernel(2) + ScaleKernel(LinearKernel()))
+            '(Polynomial*RBF)+Scale(Linear)@86977e77'
+        """
         from graphser.repository.keys import key_for
 
         return key_for(model)
 
     def add(
         self,
-        model: Any,
+        model: object,
         *,
         key: str | None = None,
         tags: str | Iterable[str] = (),
         metadata: Mapping[Any, Any] | None = None,
-        skip: Any = (),
+        skip: Patterns = (),
     ) -> str:
-        """Store a model, or a `Graph`, as the newest version of its automatic key, and return the key."""
+        """Store a model as the newest version of a key. Earlier versions stay.
+
+        Args:
+            model: Anything that `graphser.save` takes, a `Graph` included.
+            key: The key. The default is `key_for(model)`, for which a `Graph` is first rebuilt with the
+                repository's `trust`.
+            tags: A tag or several, for `find`. They belong to this version.
+            metadata: Plain values to store with this version, which `find` can filter and sort by.
+            skip: The names of attributes to leave out of a live model, or globs.
+
+        Returns:
+            The key.
+
+        Raises:
+            SaveError: Something cannot be stored exactly, `key` is no string, or the repository is
+                read-only or cannot be written.
+            GraphserError: A tag is no string, or no automatic key can be computed.
+
+        Example:
+            >>> key = repo.add(kernel, tags=["baseline"], metadata={"rmse": 0.31})
+        """
         tags = _tags(tags)
         if key is not None and not _is_text(key):
             raise SaveError(f"A key must be a string of valid Unicode, not {key!r}.")
@@ -66,12 +114,53 @@ class Repository(MutableMapping[str, Any]):
         entries.write(self._database, key, graph, tags)
         return key
 
-    def load(self, key: str | Entry, *, version: int | None = None, trust: Any = (), **options: Any) -> Any:
-        """Rebuild the newest version, or the one named. The options are those of `graphser.load`."""
+    def load(
+        self,
+        key: str | Entry,
+        *,
+        version: int | None = None,
+        trust: Trust = (),
+        **options: Unpack[OptionsWithoutTrust],
+    ) -> Any:
+        """Rebuild a stored model.
+
+        Args:
+            key: Its key, or an entry from `versions` or `find`, which stands for just that version.
+            version: The number of the version, from 1. The default is the entry's, or else the newest.
+            trust: Classes and functions to trust beside those that the repository was opened with.
+            **options: The other options of `graphser.load`, such as `freeze` and `device`.
+
+        Returns:
+            What was stored, rebuilt anew.
+
+        Raises:
+            KeyError: There is no such key or version. The error is a `GraphserError` too.
+            FormatError: The stored model is damaged.
+            UntrustedError: It names classes or functions that are not trusted.
+            RestoreError: It cannot be rebuilt with these options.
+
+        Example:
+            >>> frozen = repo.load(key, version=1, freeze=True)
+        """
         return api.load(self._graph(key, version), trust=self._trust + _several(trust), **options)
 
     def versions(self, key: str) -> list[Entry]:
-        """List the versions of a key, oldest first."""
+        """List the versions of a key. No model is built.
+
+        Args:
+            key: The key.
+
+        Returns:
+            One entry for each version, oldest first, with its `key`, `version`, `created`, `tags`,
+            `metadata` and `nbytes`.
+
+        Raises:
+            KeyError: There is no such key. The error is a `GraphserError` too.
+
+        Example:
+            >>> first = repo.versions(key)[0]
+            >>> model = repo[first]
+        """
         key, _ = self._address(key)
         if found := entries.listed(self._database, "key = ?", key):
             return found
@@ -81,15 +170,32 @@ class Repository(MutableMapping[str, Any]):
         self,
         *,
         tags: str | Iterable[str] = (),
-        contains: Any = (),
+        contains: type | str | Iterable[type | str] = (),
         metadata: Mapping[Any, Any] | None = None,
         sort_by: str | None = None,
         descending: bool = False,
     ) -> list[Entry]:
-        """List the versions that have all these tags, classes and metadata. No model is built.
+        """Search the versions of all keys. No model is built, so nothing needs trust.
 
-        >>> best = repo.find(contains=PeriodicKernel, metadata={"data": "co2"}, sort_by="rmse")[0]
-        >>> kernel = repo[best]
+        Args:
+            tags: A tag, or several, that a version must have.
+            contains: The exact class of some module of the model, or several: `RBFKernel`, "RBFKernel",
+                "RBF" or "gpytorch.kernels.RBFKernel".
+            metadata: For each name, a value to equal or a test to pass, such as `lambda rmse: rmse < 1`.
+            sort_by: A name in the metadata to sort by, lowest first. Entries without it, or with NaN, come
+                last. The default is oldest first.
+            descending: Whether to reverse the order.
+
+        Returns:
+            The entries that meet every condition. Each can be used in place of a key.
+
+        Raises:
+            GraphserError: An argument is of the wrong type, or the entries found lack `sort_by` or cannot
+                be ordered by it.
+
+        Example:
+            >>> best = repo.find(contains=PeriodicKernel, metadata={"data": "co2"}, sort_by="rmse")[0]
+            >>> kernel = repo[best]
         """
         if metadata is not None and not isinstance(metadata, Mapping):
             raise GraphserError(f'metadata is a dict of values, such as {{"data": "co2"}}, not {metadata!r}.')
@@ -99,9 +205,27 @@ class Repository(MutableMapping[str, Any]):
         return finding.ordered(found, sort_by, descending)
 
     def close(self) -> None:
+        """Close the file, as the end of a `with` block does. Closing it again does nothing.
+
+        Each write is on the disk as soon as it returns. Still, close a repository before you copy its file.
+
+        Example:
+            >>> repo.close()
+            >>> shutil.copy("kernels.db", "backup.db")
+        """
         self._database.close()
 
     def clear(self) -> None:
+        """Delete all versions of all keys, and shrink the file.
+
+        Raises:
+            SaveError: The repository is read-only or cannot be written.
+
+        Example:
+            >>> repo.clear()
+            >>> len(repo)
+            0
+        """
         with self._database.writing() as connection:
             connection.execute("DELETE FROM entries")
         self._database.shrink()
@@ -109,7 +233,7 @@ class Repository(MutableMapping[str, Any]):
     def __getitem__(self, key: str | Entry) -> Any:
         return self.load(key)
 
-    def __setitem__(self, key: str, model: Any) -> None:
+    def __setitem__(self, key: str, model: object) -> None:
         if key is None:
             raise SaveError("A key must be a string, not None. For an automatic key, use add.")
         self.add(model, key=key)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from gpytorch.kernels import Kernel
+from numpy.typing import ArrayLike
 
 from graphser.errors import GraphserError
 from graphser.repository import Repository
@@ -23,9 +24,9 @@ from graphser.selection.workers import Workers
 
 @torch.inference_mode(False)
 def select_kernel(
-    candidates: Iterable[Kernel] | Repository,
-    x: Any,
-    y: Any,
+    candidates: Kernel | Iterable[Kernel] | Mapping[Any, Kernel] | Repository,
+    x: torch.Tensor | ArrayLike,
+    y: torch.Tensor | ArrayLike,
     *,
     method: str = "bic",
     depth: int = 1,
@@ -36,15 +37,38 @@ def select_kernel(
     generations: int = 10,
     quantile: float = 0.3,
 ) -> Selection:
-    """Fit GPyTorch kernels to the data, and rank them. The candidates themselves are not changed.
+    """Fit GPyTorch kernels to the data, and rank them.
 
-    >>> result = select_kernel([RBFKernel(), PeriodicKernel(), LinearKernel()], x, y, depth=2)
-    >>> print(result)
-    >>> model.covar_module = result.best
+    The model is an exact Gaussian process with one output, a constant mean and Gaussian noise, so the time
+    grows with the cube of the number of points. A kernel that cannot be fitted ranks last, with a warning.
 
-    `method` is "bic", which grows sums and products up to `depth`, or "abc-smc", whose sampler has the
-    settings `particles`, `generations` and `quantile`. A `repository` gets each result as it comes, and
-    the same call then resumes. `executor` is any `concurrent.futures` executor.
+    Args:
+        candidates: The kernels to try, which are copied and not changed. Of a `Repository`, the newest
+            kernel under each key is taken.
+        x: The inputs, of shape `(n,)` or `(n, d)`: a tensor, array, list or pandas object.
+        y: The outputs, of shape `(n,)` or `(n, 1)`.
+        method: "bic" ranks by the Bayesian information criterion, and "abc-smc" by approximate Bayesian
+            computation. docs/kernel-selection.md explains both.
+        depth: For "bic", the most candidates to combine in one kernel, by sums and products.
+        seed: The same seed gives the same result, on any executor.
+        repository: Where to store each result as it comes. The same call then resumes from there.
+        executor: A `concurrent.futures` executor on which to run fits and batches of particles.
+        particles: For "abc-smc", how many each generation accepts.
+        generations: For "abc-smc", the most that are run.
+        quantile: For "abc-smc", the quantile of the errors that becomes the next tolerance.
+
+    Returns:
+        The selection, which prints as a table. Its `best` is the fitted kernel that ranks first, its
+        `ranking` lists all that were tried, and its `plot()` draws them.
+
+    Raises:
+        GraphserError: An argument is invalid, the data is not finite, is constant or has fewer than four
+            points, or no candidate could be fitted.
+
+    Example:
+        >>> result = graphser.select_kernel([RBFKernel(), PeriodicKernel(), LinearKernel()], x, y, depth=2)
+        >>> print(result)
+        >>> model.covar_module = result.best
     """
     _check(method, depth, seed, particles, generations, quantile)
     if repository is not None and (not isinstance(repository, Repository) or repository._readonly):

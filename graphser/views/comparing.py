@@ -12,16 +12,24 @@ from graphser.graph import Graph, NodeDescriptor
 from graphser.graph.graph import owned
 from graphser.views import summary
 from graphser.views.changes import ABSENT, Change, Comparison
+from graphser.views.plotting import ModelOrFile
 from graphser.views.reading import graph_of, is_stored
 
 
 @dataclass(repr=False)
 class Diff:
-    """It is true if anything differs, and prints as one line for each difference."""
+    """The differences between two models. It is true if there are any, and prints as one line for each.
 
-    added: dict[str, str] = field(default_factory=dict)  # a node's name, and its call
+    Attributes:
+        added: The call of each node that only the second model has, by its name.
+        removed: The same for the nodes that only the first has.
+        changed: The changes to classes, arguments, attributes, hooks, ties and metadata, by path.
+        tensors: The changes to parameters, buffers and all other tensors, by path.
+    """
+
+    added: dict[str, str] = field(default_factory=dict)
     removed: dict[str, str] = field(default_factory=dict)
-    changed: dict[str, Change] = field(default_factory=dict)  # classes, arguments and attributes, by path
+    changed: dict[str, Change] = field(default_factory=dict)
     tensors: dict[str, Change] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
@@ -34,11 +42,27 @@ class Diff:
         return "\n".join(map(printable, lines)) or "No differences."
 
 
-def diff(a: Any, b: Any) -> Diff:
-    """Compare two live models, graphs or files. Nodes are matched by name, and tensors are read one by one.
+def diff(a: ModelOrFile, b: ModelOrFile) -> Diff:
+    """Compare two models: their structure, their settings and the values of their tensors.
 
-    >>> graphser.diff("before.gser", model).tensors["fc.weight"].max_abs
-    0.0132
+    Nodes are matched by name, and tensors are read one by one. Nothing needs trust. Metadata is compared
+    unless one of the two is a live model.
+
+    Args:
+        a: The old one: a live model, a `Graph`, or a path, URL or binary file.
+        b: The new one, in any of those forms.
+
+    Returns:
+        The differences, in the fields `added`, `removed`, `changed` and `tensors`. The result is true if
+        there are any, and prints as one line for each.
+
+    Raises:
+        FormatError: A file is missing, damaged, or not a graphser file.
+        GraphserError: An argument is neither a model nor a file.
+
+    Example:
+        >>> graphser.diff("before.gser", model).tensors["fc.weight"].max_abs
+        0.0132
     """
     old, new = _graph(a), _graph(b)
     before, after = ({name: node for name, node in g.nodes.items() if node.held} for g in (old, new))

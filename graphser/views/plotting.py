@@ -2,19 +2,38 @@
 
 import io
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol
 
-from graphser._core import replacing_file
+from graphser._core import Location, replacing_file
 from graphser.errors import GraphserError
+from graphser.graph import Graph
 from graphser.views.reading import graph_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _FORMATS = "svg", "png"
 
 
-class Picture:
-    """Shows itself in a notebook. `figure` is the matplotlib Figure."""
+class _HasStateDict(Protocol):
+    """A live module or optimizer, described without importing torch."""
 
-    def __init__(self, figure: Any) -> None:
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+
+ModelOrFile = _HasStateDict | dict[Any, Any] | list[Any] | tuple[Any, ...] | Graph | Location
+"""What the views take: a live model, a dict, list or tuple that holds some, a `Graph`, or a file."""
+
+
+class Picture:
+    """A drawing of a model, which shows itself in a notebook.
+
+    Attributes:
+        figure: The matplotlib figure.
+    """
+
+    def __init__(self, figure: "Figure") -> None:
         self.figure = figure
 
     def _repr_svg_(self) -> str:
@@ -30,10 +49,25 @@ class Picture:
         return file.getvalue()
 
 
-def plot(model_or_file: Any, path: str | os.PathLike[str] | None = None) -> Picture:
-    """Draw a live model, a `Graph` or a file. With a `path`, write SVG or PNG, by its ending.
+def plot(model_or_file: ModelOrFile, path: str | os.PathLike[str] | None = None) -> Picture:
+    """Draw a model's modules as nested frames, and the data flow of a `Network` as arrows.
 
-    >>> graphser.plot(model, "model.svg")
+    Nothing needs trust. docs/viewing.md explains the colours and marks.
+
+    Args:
+        model_or_file: A live model, a `Graph`, or a path, URL or binary file.
+        path: Where to write the picture. Its ending, `.svg` or `.png`, chooses the format.
+
+    Returns:
+        A picture that shows itself in a notebook. Its `figure` is the matplotlib `Figure`.
+
+    Raises:
+        FormatError: The file is missing, damaged, or not a graphser file.
+        GraphserError: There is no module to draw, matplotlib is missing, or `path` has another ending or
+            cannot be written.
+
+    Example:
+        >>> graphser.plot(model, "model.svg")
     """
     kind = None if path is None else _format(path)
     try:

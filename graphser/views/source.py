@@ -1,22 +1,36 @@
 """`to_python`: a model as source code."""
 
 import warnings
-from typing import Any
 
 import torch
 
 from graphser._core import NEVER, recording_paused
 from graphser.errors import GraphserError
 from graphser.views.code.modules import Writer
+from graphser.views.plotting import ModelOrFile
 from graphser.views.reading import graph_of
 
 
-def to_python(model_or_file: Any) -> str:
-    """Return a script that constructs the model, as the variable `model`, without its trained weights.
+def to_python(model_or_file: ModelOrFile) -> str:
+    """Write a model as Python source that constructs it, without its trained weights.
 
-    >>> print(graphser.to_python("kernel.gser"))
+    Nothing needs trust. The script does import and call the classes that a file names, so read it before
+    you run one made from a stranger's file.
 
-    It takes a live model, a `Graph` or a file. What cannot be written as code raises `GraphserError`.
+    Args:
+        model_or_file: A live model, a `Graph`, or a path, URL or binary file.
+
+    Returns:
+        A script that leaves the model in the variable `model`, on the CPU. Its `state_dict` has the
+        original's keys and shapes.
+
+    Raises:
+        FormatError: The file is missing, damaged, or not a graphser file.
+        GraphserError: Something cannot be written as code, such as an optimizer or a class that cannot be
+            imported. The message names the attribute.
+
+    Example:
+        >>> print(graphser.to_python("kernel.gser"))
     """
     graph = graph_of(model_or_file)
     if evaluators := sorted(filter(NEVER.covers, graph.names)):
