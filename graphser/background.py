@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from graphser import api
-from graphser._core import Location, collector_paused, is_url, save_in_order, store_graph
+from graphser._core import Location, collector_paused, graph_to_save, is_url, save_in_order, store_graph
 from graphser.graph import CHUNK, Graph, Source
+from graphser.options import Patterns
 
 # Touching fresh memory can take longer than the copy, so that of the last large snapshot is used again.
 _spare: collections.deque[mmap.mmap] = collections.deque(maxlen=1)
@@ -24,24 +24,42 @@ _MOST_THREADS = 8
 
 
 def save_async(
-    obj: Any,
+    obj: object,
     target: Location,
     *,
     metadata: Mapping[Any, Any] | None = None,
-    skip: api.Patterns = (),
+    skip: Patterns = (),
     durable: bool = True,
     storage_options: dict[str, Any] | None = None,
 ) -> Future[None]:
-    """As `save`, but return once a snapshot is taken, and write it while the caller goes on.
+    """Save in the background: copy the values now, and write them on a thread while the caller goes on.
 
-    >>> saving = graphser.save_async(model, "model.gser")
-    >>> train(model)
-    >>> saving.result()
+    The file is the one that `graphser.save` would write, and later changes to the model do not reach it.
+    Saves to one target finish in the order of the calls. Each holds a copy of the values until it is done,
+    and the interpreter waits for all of them at exit.
 
-    What cannot be stored raises here. A failure to write is raised by the Future, and logged.
+    Args:
+        obj: A module, a dict, list or tuple of modules and other values, or a `Graph`.
+        target: A path, a URL, or a binary file that stays open until the save is done.
+        metadata: Plain values to store with it, which `graphser.inspect` reads.
+        skip: The names of attributes to leave out, or globs.
+        durable: Whether to flush a local file to the disk before it replaces the old one.
+        storage_options: Settings for the file system of a URL, such as credentials.
+
+    Returns:
+        A future whose `result()` waits for the save, and raises if the writing failed. Such a failure is
+        also logged to the `graphser` logger.
+
+    Raises:
+        SaveError: Something cannot be stored exactly. Nothing is written then.
+
+    Example:
+        >>> saving = graphser.save_async(model, "model.gser")
+        >>> train(model)
+        >>> saving.result()
     """
     with collector_paused():
-        graph = api._graph(obj, metadata, skip)
+        graph = graph_to_save(obj, metadata, skip)
         snapshots = [replace(graph, source=_Snapshot(graph))]
     if isinstance(target, str | os.PathLike) and not is_url(target):
         target = os.path.join(os.getcwd(), os.path.expanduser(target))
