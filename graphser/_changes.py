@@ -1,47 +1,36 @@
-"""Applies the restore options that change a model, in order."""
+"""Applies the options of a load that change the model afterwards, in their order."""
 
 from collections.abc import Iterator, KeysView, ValuesView
-from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from graphser._core import Restored
 from graphser.errors import GraphserError, RestoreError
+from graphser.options import LoadOptions
 from graphser.rules import rules_for
 from graphser.transforms import batchnorm, freezing, optimizers
 from graphser.transforms.patterns import Index
 
 
-def _plain(option: Any) -> Any:
-    """Patterns may come from a generator or a dict's keys, and a count from NumPy."""
-    if isinstance(option, Integral) and not isinstance(option, bool):
-        return int(option)
-    return list(option) if isinstance(option, Iterator | KeysView | ValuesView) else option
-
-
-@dataclass
-class Changes:
-    freeze: Any = None
-    unlock: Any = None
-    batchnorm: Any = None
-    dense: bool = False
-    example_inputs: Any = None
-
-    def __post_init__(self) -> None:
-        self.freeze, self.unlock = _plain(self.freeze), _plain(self.unlock)
-
-    def __bool__(self) -> bool:
-        return self.dense or any(option is not None for option in (self.freeze, self.unlock, self.batchnorm))
-
-
-def transform(root: Any, tops: dict[str, Any], prefix: str, saved: dict[str, Any], changes: Changes) -> Any:
-    """Change a loaded object and return it. `tops` are its outermost modules and optimizers, by name."""
-    try:
-        if not (changes or saved) or not (found := optimizers.among(tops)):
-            return _change(root, tops, prefix, changes)
-        sync = optimizers.OptimizerSync(found, tops, Index(root, tops, prefix), saved, changes.unlock)
-        root = _change(root, tops, prefix, changes)
-        sync.update(Index(root, tops, prefix))
+def apply_changes(restored: Restored, options: LoadOptions) -> Any:
+    """Freeze, unlock, set batch-norm modes and rewrite, keep optimizers in step, and return the root."""
+    root, tops, prefix, saved_parameters = restored
+    has_changes = options.get("dense") or any(
+        options.get(key) is not None for key in ("freeze", "unlock", "batchnorm")
+    )
+    if not (has_changes or saved_parameters):
         return root
+    options = {**options, "freeze": _plain(options.get("freeze")), "unlock": _plain(options.get("unlock"))}
+    try:
+        sync = None
+        if found := optimizers.among(tops):
+            sync = optimizers.OptimizerSync(
+                found, tops, Index(root, tops, prefix), saved_parameters, options["unlock"]
+            )
+        if has_changes:
+            _change(Index(root, tops, prefix), options)
+        if sync is not None:
+            sync.update(Index(root, tops, prefix))
     except GraphserError:
         raise
     except Exception as error:
@@ -49,27 +38,32 @@ def transform(root: Any, tops: dict[str, Any], prefix: str, saved: dict[str, Any
             f"Applying the options to the loaded model failed with {error!r}. Load it without them to see "
             "what it holds."
         ) from error
+    return root
 
 
-def _change(root: Any, tops: dict[str, Any], prefix: str, changes: Changes) -> Any:
-    if not changes:
-        return root
-    index = Index(root, tops, prefix)
-    modes = batchnorm.choose(index, changes.batchnorm)
-    decisions = freezing.decide(index, changes.freeze, changes.unlock)
+def _change(index: Index, options: LoadOptions) -> None:
+    modes = batchnorm.choose(index, options.get("batchnorm"))
+    decisions = freezing.decide(index, options["freeze"], options["unlock"])
     batchnorm.apply(index, modes)
     freezing.apply(decisions)
     batchnorm.apply(index, {name: mode for name, mode in modes.items() if mode == "const"})  # outranks unlock
     batchnorm.follow(index, decisions, modes)
+    # The rewrites are imported late, since most loads need none of them.
     if folded := [name for name, mode in modes.items() if mode == "fold"]:
-        from graphser.rewrite.fold import fold  # late, as a plain load needs none of this
+        from graphser.rewrite.fold import fold
 
-        fold(index, folded, changes.example_inputs)
-    if changes.dense:
+        fold(index, folded, options.get("example_inputs"))
+    if options.get("dense"):
         from graphser.rewrite.dense import make_dense
 
-        make_dense(index, changes.example_inputs)
+        make_dense(index, options.get("example_inputs"))
     for module in index.modules.values():
         for rule in rules_for(type(module)).on_change:
             rule(module)
-    return root
+
+
+def _plain(option: Any) -> Any:
+    """Accept patterns from a generator or a dict's keys, and a count from NumPy."""
+    if isinstance(option, Integral) and not isinstance(option, bool):
+        return int(option)
+    return list(option) if isinstance(option, Iterator | KeysView | ValuesView) else option

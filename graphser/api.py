@@ -1,10 +1,14 @@
-"""Saving and loading. docs/restore-options.md explains the options."""
+"""Saving and loading.
+
+The functions import the parts of the core that need torch only when they are called, so that `inspect`
+does without it.
+"""
 
 import contextlib
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any, Unpack
 
+from graphser import _core
 from graphser._core import (
     Location,
     collector_paused,
@@ -14,17 +18,15 @@ from graphser._core import (
     store_graph,
     wait_for_saves,
 )
-from graphser.errors import SaveError
 from graphser.graph import Graph
-from graphser.graph.metadata import plain_metadata
-from graphser.options import Patterns
+from graphser.options import LoadOptions, Patterns, Trust, Trusted
 
 if TYPE_CHECKING:
     import torch
 
 
 def save(
-    obj: Any,
+    obj: object,
     target: Location,
     *,
     metadata: Mapping[Any, Any] | None = None,
@@ -32,31 +34,51 @@ def save(
     durable: bool = True,
     storage_options: dict[str, Any] | None = None,
 ) -> None:
-    """Write a module, a dict, list or tuple of modules and other values, or a `Graph`.
+    """Write a model to one file. No constructor runs, and the model does not change.
 
-    >>> graphser.save(model, "model.gser", metadata={"accuracy": 0.93})
+    Args:
+        obj: A module; or a dict, list or tuple of modules, optimizers and other values; or a `Graph`.
+        target: A path, a URL or a binary file. A path is replaced in one step.
+        metadata: Numbers, strings, lists and dicts, which `inspect` reads without building anything.
+        skip: The paths of attributes to leave out, or globs such as `"*.lock"`.
+        durable: Whether to flush a path to disk before it replaces the old file.
+        storage_options: For a URL, the options of its fsspec driver.
 
-    `target` is a path, a URL or a binary file. A path is replaced in one step, after a flush to disk
-    unless `durable` is false. `skip` names attributes to leave out. Raises `SaveError`, and writes
-    nothing, if something cannot be stored exactly.
+    Raises:
+        SaveError: Something cannot be stored exactly, or the target cannot be written. Nothing is lost.
+
+    Example:
+        >>> graphser.save(model, "model.gser", metadata={"accuracy": 0.93})
     """
     wait_for_saves(target)
     with collector_paused():
-        graph = _graph(obj, metadata, skip)
+        graph = _core.graph_to_save(obj, metadata, skip)
         store_graph(graph, target, durable=durable, storage_options=storage_options)
 
 
-def dumps(obj: Any, *, metadata: Mapping[Any, Any] | None = None, skip: Patterns = ()) -> bytes:
-    """Return the bytes that `save` would write."""
+def dumps(obj: object, *, metadata: Mapping[Any, Any] | None = None, skip: Patterns = ()) -> bytes:
+    """Return the bytes that `save` would write.
+
+    Args:
+        obj: A module; or a dict, list or tuple of modules, optimizers and other values; or a `Graph`.
+        metadata: Numbers, strings, lists and dicts, which `inspect` reads without building anything.
+        skip: The paths of attributes to leave out, or globs such as `"*.lock"`.
+
+    Raises:
+        SaveError: Something cannot be stored exactly.
+
+    Example:
+        >>> data = graphser.dumps(kernel)
+    """
     with collector_paused():
-        return graph_to_bytes(_graph(obj, metadata, skip))
+        return graph_to_bytes(_core.graph_to_save(obj, metadata, skip))
 
 
 def load(
     source: Location | Graph,
     *,
-    trust: Any = (),
-    only: Any = None,
+    trust: Trust = (),
+    only: Hashable | list[Any] | None = None,
     device: "torch.device | str | int | None" = None,
     dtype: "torch.dtype | str | None" = None,
     mmap: bool = False,
@@ -66,67 +88,127 @@ def load(
     dense: bool = False,
     example_inputs: tuple[Any, ...] | None = None,
     override: Mapping[str, Mapping[str, Any]] | None = None,
-    rename: Mapping[str, Any] | None = None,
+    rename: Mapping[str, Trusted] | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Any:
-    """Rebuild what was saved, from a path, a URL, a binary file or a `Graph`.
+    """Rebuild what was saved. docs/restore-options.md has the details of the options.
 
-    >>> model = graphser.load("model.gser", trust=[ResNet], freeze=True, unlock="fc")
+    Args:
+        source: A path, a URL, a binary file or a `Graph`.
+        trust: The classes, functions and packages that the file may use, beyond the default table of
+            torch's and GPyTorch's. Each is given in person or by its dotted name.
+        only: The key of one entry of a saved dict or list, or a list of keys, which gives a dict.
+        device: Where the tensors go. By default they go to the CPU.
+        dtype: The type to which floating-point tensors are converted as they are read.
+        mmap: Map a local file instead of reading it. The tensors' bytes are then not verified.
+        freeze: The parameters that stop training: True for all, names or globs, or a number of layers.
+        unlock: The parameters that train again: True for all, or names or globs.
+        batchnorm: "train", "predict", "const", "remove" or "fold", or a dict from pattern to one of them.
+        dense: Rewrite a convolutional net to give an output for every window position.
+        example_inputs: The model's inputs, with which `dense` and "fold" follow and check its computation.
+        override: Other constructor arguments, by the name or glob of a node: `{"fc": {"out_features": 3}}`.
+        rename: Where classes, functions or modules have moved, by their dotted names in the file.
+        storage_options: For a URL, the options of its fsspec driver.
 
-    Classes and functions from outside torch and GPyTorch must be named in `trust`. Tensors arrive on
-    the CPU unless `device` says otherwise.
+    Returns:
+        The saved object: a module, or whatever else was given to `save`.
+
+    Raises:
+        FormatError: The source is missing, damaged, or not a graphser file.
+        UntrustedError: The file names something that is not trusted. Nothing has been called.
+        RestoreError: The file does not fit the installed code, or an option does not fit the file.
+
+    Warns:
+        UserWarning: Once if changed code bears on the model, and once if `override` needs a remark.
+
+    Example:
+        >>> model = graphser.load("model.gser", trust=[ResNet], freeze=True, unlock="fc")
     """
-    from graphser._changes import Changes, transform
-    from graphser._core import Resolver, placement, restore_graph
+    from graphser._changes import apply_changes
 
-    names, where = Resolver(trust, rename), placement(device, dtype, mmap)
+    options = LoadOptions(
+        trust=trust,
+        only=only,
+        device=device,
+        dtype=dtype,
+        mmap=mmap,
+        freeze=freeze,
+        unlock=unlock,
+        batchnorm=batchnorm,
+        dense=dense,
+        example_inputs=example_inputs,
+        override=override,
+        rename=rename,
+    )
     with collector_paused(), _opened(source, storage_options) as graph:
-        restored = restore_graph(graph, names, where, only, override)
-    return transform(*restored, Changes(freeze, unlock, batchnorm, dense, example_inputs))
+        restored = _core.restore_graph(graph, options)
+    return apply_changes(restored, options)
 
 
-def loads(data: bytes, **options: Any) -> Any:
-    """Rebuild what `dumps` returned. It takes the options of `load`."""
+def loads(data: bytes, **options: Unpack[LoadOptions]) -> Any:
+    """Rebuild what `dumps` returned.
+
+    Args:
+        data: The bytes.
+        **options: Those of `load`.
+
+    Returns:
+        The saved object.
+
+    Example:
+        >>> kernel = graphser.loads(data, freeze=True)
+    """
     with collector_paused():
         return load(graph_from_bytes(data), **options)
 
 
-def rebuild(model: Any, **options: Any) -> Any:
-    """Return a new model from a live one, which stays as it is. It takes the options of `load`.
+def rebuild(model: object, **options: Unpack[LoadOptions]) -> Any:
+    """Return a new model from a live one, which stays as it is.
 
-    >>> frozen = graphser.rebuild(model, freeze=True)
+    No file is involved, so nothing needs trust, and local classes and lambdas are fine.
 
-    No file is involved, so nothing needs trust.
+    Args:
+        model: Anything that `save` takes.
+        **options: Those of `load`.
+
+    Returns:
+        A model that shares nothing with the given one.
+
+    Example:
+        >>> frozen = graphser.rebuild(model, freeze=True)
     """
-    from graphser._core import Walker
-
-    walker = Walker(live=True)
+    walker = _core.Walker(live=True)
     graph = walker.walk(model)
-    graph.live = walker.named
-    return load(graph, **options)
+    # An override runs constructors, and they may get hold of a layer of the live model through a global.
+    exposed = walker.objects.values() if options.get("override") else ()
+    with _core.members_restored(exposed):
+        return load(graph, **options)
 
 
 def inspect(source: Location | Graph, *, storage_options: dict[str, Any] | None = None) -> Graph:
     """Read a file's header. Nothing that the file names is imported, and neither is torch.
 
-    >>> graphser.inspect("model.gser").untrusted
-    ['models.ResNet']
+    Args:
+        source: A path, a URL, a binary file or a `Graph`.
+        storage_options: For a URL, the options of its fsspec driver.
+
+    Returns:
+        The file's graph, which reads tensors only when they are asked for.
+
+    Raises:
+        FormatError: The source is missing, damaged, or not a graphser file.
+
+    Example:
+        >>> graphser.inspect("model.gser").untrusted
+        ['models.ResNet']
     """
     with collector_paused(), _opened(source, storage_options) as graph:
         return graph
 
 
 def _opened(
-    source: Location | Graph, options: dict[str, Any] | None
+    source: Location | Graph, storage_options: dict[str, Any] | None
 ) -> contextlib.AbstractContextManager[Graph]:
-    return contextlib.nullcontext(source) if isinstance(source, Graph) else open_graph(source, options)
-
-
-def _graph(obj: Any, metadata: Mapping[Any, Any] | None, skip: Patterns) -> Graph:
-    if not isinstance(obj, Graph):
-        from graphser._core import capture_graph
-
-        return capture_graph(obj, metadata=metadata, skip=skip)
-    if skip:
-        raise SaveError("skip= applies to a live model, not to a Graph. Load the graph first.")
-    return obj if metadata is None else replace(obj, metadata=plain_metadata(metadata))
+    return (
+        contextlib.nullcontext(source) if isinstance(source, Graph) else open_graph(source, storage_options)
+    )

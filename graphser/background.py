@@ -7,20 +7,27 @@ import mmap
 import os
 import weakref
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from graphser._core import Location, collector_paused, graph_to_save, is_url, save_in_order, store_graph
+from graphser._core import (
+    Location,
+    collector_paused,
+    graph_to_save,
+    is_url,
+    map_on_threads,
+    save_in_order,
+    store_graph,
+)
 from graphser.graph import CHUNK, Graph, Source
 from graphser.options import Patterns
 
 # Touching fresh memory can take longer than the copy, so that of the last large snapshot is used again.
 _spare: collections.deque[mmap.mmap] = collections.deque(maxlen=1)
 _WORTH_KEEPING = 4 * CHUNK
-_MOST_THREADS = 8
 
 
 def save_async(
@@ -100,10 +107,8 @@ def _take(nbytes: int) -> mmap.mmap:
 def _touch(memory: mmap.mmap) -> None:
     """Take the page faults on several cores at once, which the copy would take one by one."""
     pages = np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE]
-    threads = min(os.cpu_count() or 1, _MOST_THREADS)
-    with contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:  # none starts during exit
-        for part in np.array_split(pages, threads):
-            pool.submit(np.copyto, part, 0)
+    parts = np.array_split(pages, os.cpu_count() or 1)
+    list(map_on_threads(lambda part: np.copyto(part, 0), parts))
 
 
 def _give_back(memory: mmap.mmap) -> None:

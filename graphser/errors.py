@@ -10,12 +10,27 @@ class GraphserError(Exception):
     """The base of every error that graphser raises."""
 
     def __str__(self) -> str:
-        """A message may quote a file, whose control characters must not reach the terminal."""
+        """Spell out control characters: a message may quote a file, and must not steer the terminal."""
         return "\n".join(map(printable, super().__str__().split("\n")))
 
 
 class SaveError(GraphserError):
-    """The object cannot be stored exactly, or the target cannot be written."""
+    """The object cannot be stored exactly, or the target cannot be written.
+
+    Attributes:
+        paths: The attributes that are in the way, as `skip=` names them. Empty for any other cause.
+
+    Example:
+        >>> try:
+        ...     graphser.save(model, "model.gser")
+        ... except graphser.SaveError as error:
+        ...     print(error.paths)
+        ['encoder.lock']
+    """
+
+    def __init__(self, *args: object, paths: Iterable[str] = ()) -> None:
+        super().__init__(*args)
+        self.paths: list[str] = list(paths)
 
 
 class FormatError(GraphserError):
@@ -23,11 +38,34 @@ class FormatError(GraphserError):
 
 
 class UntrustedError(GraphserError):
-    """The file names classes or functions that this call does not trust."""
+    """The file names classes or functions that this call does not trust.
+
+    Attributes:
+        names: Their dotted names. Empty if `trust=` itself was at fault.
+
+    Example:
+        >>> try:
+        ...     graphser.load("model.gser")
+        ... except graphser.UntrustedError as error:
+        ...     print(error.names)
+        ['models.ResNet']
+    """
+
+    def __init__(self, *args: object, names: Iterable[str] = ()) -> None:
+        super().__init__(*args)
+        self.names: list[str] = [str(name) for name in names]
 
 
 class RestoreError(GraphserError):
     """The model cannot be rebuilt from the file with these options."""
+
+
+class Unstorable(Exception):
+    """Internal: a value cannot come back exactly. The text says what it is, and `save` adds where."""
+
+
+class Unresolved(RestoreError):
+    """Internal: a class or function that the file names is not in the installed code."""
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
@@ -38,11 +76,3 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     if not names:
         return "There is nothing to choose from."
     return f"The names include {', '.join(map(repr, names[:6]))}."
-
-
-class Unstorable(Exception):
-    """Internal: a value cannot come back exactly. The text says what it is; `save` adds where."""
-
-
-class Unresolved(RestoreError):
-    """Internal: a class or function that the file names is not in the installed code."""

@@ -15,8 +15,10 @@ from graphser._core import (
     Pinned,
     Rules,
     add_rule,
+    argument_value,
     is_hook_table,
     package_of,
+    replace_arguments,
     rules_for,
     version_of,
 )
@@ -29,6 +31,7 @@ __all__ = [
     "Pinned",
     "Rules",
     "Unstorable",
+    "argument_value",
     "constants",
     "costs",
     "guards",
@@ -42,6 +45,7 @@ __all__ = [
     "overrides",
     "package_of",
     "reduces",
+    "replace_arguments",
     "rules_for",
     "stored_as",
     "unwraps",
@@ -77,8 +81,8 @@ def infers(*classes: type, container: bool = False, subclasses: bool = False) ->
 def overrides(*classes: type) -> Callable[[Rule], Rule]:
     """Register `rule(cls, call, changes)`, which applies `override=` where the signature cannot tell how.
 
-    It returns the changed `Call`, or None to have the arguments replaced by name. It may edit `call`.
-    With no `changes` it returns a call that is equivalent to the saved one.
+    It returns the changed `Call`, or None to have the arguments replaced by name. With no
+    `changes` it returns a call that is equivalent to the saved one.
     """
     return _decorator("overrides", classes)
 
@@ -86,8 +90,9 @@ def overrides(*classes: type) -> Callable[[Rule], Rule]:
 def guards(*classes: type) -> Callable[[Rule], Rule]:
     """Register `rule(instance, call, result_is_kept)`, a context manager around a constructor at load.
 
-    It keeps the constructor from doing what a file may not ask for. It may edit the arguments, which
-    are copies, or raise. Unless `result_is_kept`, the constructor runs only for its side effects.
+    It applies to the constructors of these classes, and to any that is given an instance of them.
+    It keeps the constructor from doing what a file may not ask for. It may edit the arguments, or
+    raise. Unless `result_is_kept`, the constructor runs only for its side effects.
     """
     return _decorator("guards", classes)
 

@@ -1,18 +1,29 @@
-"""The core."""
+"""The private core: all that it takes to save and to load.
+
+| start at | for |
+|---|---|
+| `capture/walker.py` | how a save goes |
+| `load.py` | how a load goes |
+| `values/__init__.py` | how to add a kind of value |
+
+Code outside the core uses only the names below. docs/internals/ has the whole map.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from graphser._core.capture.nodes import recorded_call
-    from graphser._core.capture.problems import dotted
+    from graphser._core.calls import argument_value, replace_arguments
+    from graphser._core.capture.recording import recorded_call, set_call
     from graphser._core.capture.replacing import ReplacingWalker
-    from graphser._core.capture.walker import Walker, capture_graph
-    from graphser._core.capture.watching import record_always, recording_paused, set_call, watching
+    from graphser._core.capture.walker import Walker, graph_to_save
+    from graphser._core.capture.watching import record_always, recording_paused, watching
     from graphser._core.collector import collector_paused
+    from graphser._core.load import restore_graph
     from graphser._core.names import MISSING, enclosing_parts, follow_name, name_of
     from graphser._core.reconcile.budget import Budget, OverBudget
-    from graphser._core.reconcile.sandbox import Sandbox
+    from graphser._core.reconcile.sandbox import Sandbox, meta_shapes
+    from graphser._core.reconcile.writes import TensorWrites
     from graphser._core.registry import (
         CONSTANTS,
         CONTAINERS,
@@ -24,8 +35,7 @@ if TYPE_CHECKING:
         rules_for,
         version_of,
     )
-    from graphser._core.restore.building import Restored, restore_graph
-    from graphser._core.restore.likeness import Likeness
+    from graphser._core.restore.finish import Restored
     from graphser._core.state import (
         BLANK,
         NON_PERSISTENT,
@@ -34,6 +44,11 @@ if TYPE_CHECKING:
         blank_state,
         descendants,
         is_hook_table,
+        join_path,
+        members,
+        members_restored,
+        modules_in,
+        own_tensors,
     )
     from graphser._core.storage.atomic import replacing_file, sync_folder
     from graphser._core.storage.header import damaged
@@ -61,15 +76,17 @@ if TYPE_CHECKING:
     from graphser._core.values.tensors import Pinned
 
 _EXPORTS = {
-    "capture.nodes": ["recorded_call"],
-    "capture.problems": ["dotted"],
+    "calls": ["argument_value", "replace_arguments"],
+    "capture.recording": ["recorded_call", "set_call"],
     "capture.replacing": ["ReplacingWalker"],
-    "capture.walker": ["Walker", "capture_graph"],
-    "capture.watching": ["record_always", "recording_paused", "set_call", "watching"],
+    "capture.walker": ["Walker", "graph_to_save"],
+    "capture.watching": ["record_always", "recording_paused", "watching"],
     "collector": ["collector_paused"],
+    "load": ["restore_graph"],
     "names": ["MISSING", "enclosing_parts", "follow_name", "name_of"],
     "reconcile.budget": ["Budget", "OverBudget"],
-    "reconcile.sandbox": ["Sandbox"],
+    "reconcile.sandbox": ["Sandbox", "meta_shapes"],
+    "reconcile.writes": ["TensorWrites"],
     "registry": [
         "CONSTANTS",
         "CONTAINERS",
@@ -81,8 +98,7 @@ _EXPORTS = {
         "rules_for",
         "version_of",
     ],
-    "restore.building": ["Restored", "restore_graph"],
-    "restore.likeness": ["Likeness"],
+    "restore.finish": ["Restored"],
     "state": [
         "BLANK",
         "NON_PERSISTENT",
@@ -91,6 +107,11 @@ _EXPORTS = {
         "blank_state",
         "descendants",
         "is_hook_table",
+        "join_path",
+        "members",
+        "members_restored",
+        "modules_in",
+        "own_tensors",
     ],
     "storage.atomic": ["replacing_file", "sync_folder"],
     "storage.header": ["damaged"],

@@ -49,6 +49,7 @@ _PACKAGES_WITH_RULES = {module.name for module in pkgutil.iter_modules([str(_LIB
 def add_rule(kind: str, classes: Iterable[type], rule: Callable[..., Any]) -> None:
     for cls in classes:
         _rules[kind][cls].append(rule)
+    _cached_rules.cache_clear()
 
 
 def _gather_rules(cls: type) -> Rules:
@@ -83,7 +84,8 @@ def _gather_rules(cls: type) -> Rules:
     )
 
 
-rules_for: Callable[[type], Rules] = functools.lru_cache(maxsize=4096)(_gather_rules)
+_cached_rules = functools.lru_cache(maxsize=4096)(_gather_rules)
+rules_for: Callable[[type], Rules] = _cached_rules
 
 
 def package_of(cls: type) -> str:

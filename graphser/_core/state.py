@@ -1,72 +1,39 @@
-"""The members of a node: its attributes, parameters, buffers, children and hooks, each under one name."""
+"""The one owner of a module's members and paths.
 
+A module's *state* is its instance dict. Its *members* are what that holds: attributes, parameters,
+buffers, children and hooks, each under one name. A *path* is a member's dotted name from the top.
+"""
+
+import contextlib
+import copyreg
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
 
-RECORDING = "_graphser_recording"
+from graphser._core.registry import rules_for
+
+State = dict[str, Any]
+
+RECORDING = "_graphser_recording"  # the attribute under which a module keeps its recorded call
 TABLES = "_parameters", "_buffers", "_modules"
 NON_PERSISTENT = "_non_persistent_buffers_set"
-BLANK = vars(nn.Module())  # what this torch gives every module
+BLANK = vars(nn.Module())  # what this release of torch gives every module
 
 _NOT_MEMBERS = {*BLANK, RECORDING}
-_CONTAINERS = [(key, type(value)) for key, value in BLANK.items() if isinstance(value, dict | set)]
+_BLANK_CONTAINERS = [(key, type(value)) for key, value in BLANK.items() if isinstance(value, dict | set)]
 
 
-class Place(NamedTuple):
-    """Where a member lies: in a table among the attributes, or with no table, among them itself."""
-
-    table: str | None
-    key: Any
-
-    def holder(self, state: dict[str, Any]) -> dict[Any, Any]:
-        return state if self.table is None else state[self.table]
-
-    def get(self, state: dict[str, Any]) -> Any:
-        return self.holder(state)[self.key]
-
-
-def is_hook_table(key: str, value: Any) -> bool:
-    """Tell whether an attribute is a table of hooks. Modules and optimizers name theirs alike."""
-    return type(value) is OrderedDict and "_hooks" in key and all(type(hook_id) is int for hook_id in value)
-
-
-def blank_state() -> dict[str, Any]:
-    state = BLANK.copy()
-    for key, kind in _CONTAINERS:
-        state[key] = kind()
-    return state
-
-
-def members(state: dict[str, Any]) -> dict[str, Place]:
-    """Name the members in an instance's dict. A hook is named after its table and its function."""
-    found = {}
-    for key, value in state.items():
-        if key in TABLES:
-            found.update({name: Place(key, name) for name in value})
-        elif type(value) is OrderedDict and is_hook_table(key, value):
-            if value:
-                found.update(_hooks(key, value))
-        elif key not in _NOT_MEMBERS:
-            found[key] = Place(None, key)
-    return found
-
-
-def _hooks(table: str, hooks: dict[int, Any]) -> Iterator[tuple[str, Place]]:
-    counts: Counter[str] = Counter()
-    for hook_id, hook in hooks.items():
-        if callable(hook):  # other tables hold flags for the hooks with the same id
-            function = getattr(hook, "hook", None) or getattr(hook, "func", hook)
-            label = f"{table}.{getattr(function, '__name__', type(function).__name__)}"
-            counts[label] += 1
-            yield f"{label}.{counts[label]}", Place(table, hook_id)
+def join_path(*steps: object) -> str:
+    """Join steps with dots. The root's name, which is empty, and None add nothing."""
+    return ".".join([str(step) for step in steps if step is not None and step != ""])
 
 
 def descendants(root: Any) -> Iterator[Any]:
-    """Yield a module and all under it, each once, at any depth."""
-    pending, seen = [root], {id(root)}
+    """Yield a module and all under it, each once. Unlike `modules()`, it works at any depth."""
+    pending = [root]
+    seen = {id(root)}
     while pending:
         module = pending.pop()
         yield module
@@ -74,3 +41,209 @@ def descendants(root: Any) -> Iterator[Any]:
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 pending.append(child)
+
+
+def modules_in(value: Any) -> list[nn.Module]:
+    """List the modules in a value, looking through lists, tuples, dicts and other modules."""
+    found: list[nn.Module] = []
+    pending = [value]
+    seen = set()
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, nn.Module):
+            found += descendants(item)
+        elif isinstance(item, dict | list | tuple):
+            pending += reversed(item.values() if isinstance(item, dict) else item)
+    return found
+
+
+def own_tensors(module: Any) -> list[Any]:
+    """List a module's parameters and buffers, without those of its children."""
+    state = vars(module)
+    tensors = [*state.get("_parameters", {}).values(), *state.get("_buffers", {}).values()]
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+# A whole state.
+
+
+def blank_state() -> State:
+    """Return the state of a module that has no members."""
+    state = BLANK.copy()
+    for key, container in _BLANK_CONTAINERS:
+        state[key] = container()
+    return state
+
+
+def state_with_slots(obj: Any) -> State:
+    """Return a shallow copy of an instance's state, in which its slots count as attributes."""
+    state = vars(obj).copy()
+    for slot in _slots(type(obj)):
+        with contextlib.suppress(AttributeError):
+            state[slot] = getattr(obj, slot)
+    return state
+
+
+def stored_state(obj: Any) -> State:
+    """Return an instance's state as a save stores it, after the libraries' `on_save` rules."""
+    state = state_with_slots(obj)
+    state.pop("__orig_class__", None)  # what typing notes on an instance of Generic[T]
+    for rule in rules_for(type(obj)).on_save:
+        rule(obj, state)
+    return state
+
+
+def set_state(obj: Any, cls: type, state: State) -> None:
+    """Give an instance this class and this state, and nothing else."""
+    for slot in _slots(cls):
+        with contextlib.suppress(AttributeError):
+            object.__delattr__(obj, slot)
+    if type(obj) is not cls:  # parametrizing a module swaps its class
+        object.__setattr__(obj, "__class__", cls)
+    object.__setattr__(obj, "__dict__", state)
+
+
+def _slots(cls: type) -> list[str]:
+    return copyreg._slotnames(cls) if hasattr(cls, "__slots__") else []  # type: ignore[attr-defined]
+
+
+# Single members.
+
+
+class Place(NamedTuple):
+    """Where a member lies in a state: under a key of a table or, with no table, as an attribute."""
+
+    table: str | None
+    key: Any
+
+    @property
+    def is_hook(self) -> bool:
+        return self.table is not None and self.table not in TABLES
+
+    def holder(self, state: State) -> dict[Any, Any]:
+        return state if self.table is None else state[self.table]
+
+    def get(self, state: State) -> Any:
+        return self.holder(state)[self.key]
+
+
+def members(state: State) -> dict[str, Place]:
+    """Find the members of a state, by name. A hook's name is like `_forward_hooks.log_output.1`."""
+    found = {}
+    for key, value in state.items():
+        if key in TABLES:
+            for name in value:
+                found[name] = Place(key, name)
+        elif type(value) is OrderedDict and is_hook_table(key, value):
+            if value:
+                found.update(_named_hooks(key, value))
+        elif key not in _NOT_MEMBERS:
+            found[key] = Place(None, key)
+    return found
+
+
+def is_hook_table(key: str, value: Any) -> bool:
+    """Tell whether an attribute is a table of hooks. Modules and optimizers name theirs alike."""
+    return type(value) is OrderedDict and "_hooks" in key and all(type(hook_id) is int for hook_id in value)
+
+
+def hook_name(hook: Any) -> str:
+    """Return the name of a hook's function, looking through torch's wrapper or a partial."""
+    function = getattr(hook, "hook", None) or getattr(hook, "func", hook)
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _named_hooks(table: str, hooks: dict[int, Any]) -> Iterator[tuple[str, Place]]:
+    counts: Counter[str] = Counter()
+    for hook_id, hook in hooks.items():
+        if callable(hook):  # some tables hold flags instead, under the id of the hook that they describe
+            label = f"{table}.{hook_name(hook)}"
+            counts[label] += 1
+            yield f"{label}.{counts[label]}", Place(table, hook_id)
+
+
+class Member(NamedTuple):
+    """One member, with all that is needed to put it into another state."""
+
+    place: Place
+    value: Any
+    non_persistent: bool  # of a buffer
+    hook_flags: dict[str, Any]  # of a hook, by the table that holds each
+    is_full_backward_hook: bool | None
+
+
+def take_member(state: State, place: Place) -> Member:
+    """Describe a member. The state stays as it is."""
+    hook_flags = {}
+    if place.is_hook:
+        for table, flags in state.items():
+            if table != place.table and is_hook_table(table, flags) and place.key in flags:
+                hook_flags[table] = flags[place.key]
+    return Member(
+        place=place,
+        value=place.get(state),
+        non_persistent=place.table == "_buffers" and place.key in state[NON_PERSISTENT],
+        hook_flags=hook_flags,
+        is_full_backward_hook=state["_is_full_backward_hook"] if place.table == "_backward_hooks" else None,
+    )
+
+
+def put_member(state: State, member: Member) -> None:
+    """Add a member at the end of its table, or replace the one that has its key."""
+    table, key = member.place
+    if member.place.is_hook:
+        state.setdefault(str(table), OrderedDict())
+    member.place.holder(state)[key] = member.value
+    if member.non_persistent:
+        state[NON_PERSISTENT].add(key)
+    elif table == "_buffers":
+        state[NON_PERSISTENT].discard(key)
+    for flag_table, flag in member.hook_flags.items():
+        state[flag_table][key] = flag
+    if member.is_full_backward_hook is not None:
+        state["_is_full_backward_hook"] = member.is_full_backward_hook
+
+
+def remove_member(state: State, place: Place) -> None:
+    member = take_member(state, place)
+    del place.holder(state)[place.key]
+    if member.non_persistent:
+        state[NON_PERSISTENT].remove(place.key)
+    for flag_table in member.hook_flags:
+        del state[flag_table][place.key]
+
+
+def move_after(table: dict[Any, Any], key: Any, previous: Any) -> None:
+    """Move a key of a table to just after `previous`, or to the front if that is None."""
+    keys = list(table)
+    start = 0 if previous is None else keys.index(previous) + 1
+    for other in [key, *(later for later in keys[start:] if later != key)]:
+        table[other] = table.pop(other)
+
+
+@contextlib.contextmanager
+def members_restored(modules: Iterable[Any]) -> Iterator[None]:
+    """Undo what the block does to the members of these modules, but for the values in their tensors."""
+    modules = list(modules)
+    states = [(module, type(module), vars(module)) for module in modules]
+    holders = [holder for _, _, state in states for holder in (state, *map(state.get, BLANK))]
+    contents = [(holder, holder.copy()) for holder in holders if isinstance(holder, dict)]
+    tensors = [tensor for module in modules for tensor in own_tensors(module)]
+    flags = [(tensor, tensor.requires_grad) for tensor in tensors]
+    try:
+        yield
+    finally:
+        for holder, items in contents:
+            # An unchanged table is not touched, since another thread may be reading it.
+            if list(holder) != list(items) or any(holder[key] is not items[key] for key in items):
+                holder.clear()
+                holder.update(items)
+        for module, cls, _ in states:
+            if type(module) is not cls:
+                object.__setattr__(module, "__class__", cls)
+        for tensor, requires_grad in flags:
+            if tensor.requires_grad != requires_grad:
+                tensor.requires_grad = requires_grad

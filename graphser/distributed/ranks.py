@@ -1,13 +1,31 @@
 """Steps that all ranks take together, so that a failure is raised on all, and none is left waiting."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
 from graphser.errors import GraphserError
 
 T = TypeVar("T")
+
+
+class _Failure(NamedTuple):
+    """An error as it is sent to the other ranks."""
+
+    kind: type[GraphserError]
+    message: str
+    facts: dict[str, Any]  # such as the `paths` of a `SaveError`
+
+    @classmethod
+    def of(cls, error: Exception, default: type[GraphserError]) -> "_Failure":
+        if not isinstance(error, GraphserError):
+            return cls(default, str(error), {})
+        return cls(
+            type(error),
+            str(error),
+            {key: value for key, value in vars(error).items() if key in ("names", "paths")},
+        )
 
 
 class Ranks:
@@ -25,15 +43,14 @@ class Ranks:
             result = step()
         except Exception as error:
             failed = error
-        kind = type(failed) if isinstance(failed, GraphserError) else self.failure
-        reports = self.gather(None if failed is None else (kind, str(failed)))
+        reports = self.gather(None if failed is None else _Failure.of(failed, self.failure))
         if isinstance(failed, OSError):
-            raise kind(f"Rank {self.own}: {failed}") from failed
+            raise self.failure(f"Rank {self.own}: {failed}") from failed
         if failed is not None:
             raise failed
         for rank, report in enumerate(reports):
             if report:
-                raise report[0](f"Rank {rank}: {report[1]}")
+                raise report.kind(f"Rank {rank}: {report.message}", **report.facts)
         return result  # type: ignore[return-value]
 
     def first(self, step: Callable[[], T]) -> T:

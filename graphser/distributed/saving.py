@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate
 
 from graphser import api
-from graphser._core import ReplacingWalker, Walker, dotted, is_url, local_path
+from graphser._core import ReplacingWalker, Walker, is_url, join_path, local_path
 from graphser.distributed import fsdp, shards
 from graphser.distributed.holders import Holders
 from graphser.distributed.ranks import Ranks
@@ -108,7 +108,7 @@ class _Sharded:
             return None
         empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         if not walker.only_held:
-            key = dotted(walker.owner, walker.path)
+            key = join_path(walker.owner, *walker.path)
             while key in self.tensors:
                 key += "'"
             if tensor.is_meta:

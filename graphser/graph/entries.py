@@ -12,12 +12,9 @@ Where a field is described as pairs, it is one flat tuple with keys and values i
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 from graphser.graph.terms import Name, Term, ValueRef
-
-if TYPE_CHECKING:
-    from graphser.graph.graph import Graph
 
 Entry = tuple[Term, ...]
 
@@ -25,7 +22,13 @@ OBJECT_KINDS = frozenset({"object", "new", "call"})
 MAPPING_KINDS = frozenset({"dict", "ordered", "attributed", "defaultdict"})
 
 
-def entry_of(graph: "Graph", term: Term) -> Entry:
+class _HasEntries(Protocol):
+    """A `Graph`, or the encoder that is making one."""
+
+    values: list[Entry]
+
+
+def entry_of(graph: _HasEntries, term: Term) -> Entry:
     """Return the entry that a term refers to. A term that is no `ValueRef` has the kind None."""
     return graph.values[term] if type(term) is ValueRef else (None,)
 

@@ -107,9 +107,9 @@ class Repository(MutableMapping[str, Any]):
                 raise SaveError("skip= leaves out attributes of a live model. Load the Graph first.")
             model = api.load(graph, trust=self._trust) if key is None else None
         else:
-            from graphser._core import capture_graph
+            from graphser._core import graph_to_save
 
-            graph = capture_graph(model, metadata=metadata, skip=skip)
+            graph = graph_to_save(model, metadata=metadata, skip=skip)
         key = self.key_for(model) if key is None else key
         entries.write(self._database, key, graph, tags)
         return key

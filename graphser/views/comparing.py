@@ -90,10 +90,10 @@ def _enter(table: dict[str, Change], path: str, change: Change) -> None:
 def _graph(source: Any) -> Graph:
     """A live model is described as `save` would do it if that works, so that it equals its file."""
     if not is_stored(source) and (hasattr(source, "state_dict") or isinstance(source, dict | list | tuple)):
-        from graphser._core import capture_graph
+        from graphser._core import graph_to_save
 
         with contextlib.suppress(SaveError):
-            return capture_graph(source)
+            return graph_to_save(source)
     return graph_of(source)
 
 

@@ -27,18 +27,12 @@ def graph_of(source: Any, *, lenient: bool = False) -> Graph:
         raise GraphserError(f"Expected a model, a Graph or a file, but got {type(source).__name__}.")
     from graphser._core import Walker
 
-    walker = Walker(live=True, lenient=lenient)
-    graph = walker.walk(source)
-    graph.live = walker.named
-    return graph
+    return Walker(live=True, lenient=lenient).walk(source)
 
 
 def children(node: NodeDescriptor) -> dict[str, str]:
     """Map each child's key to the name of its node."""
     return {key: term.target_id for key, term in node.children.items() if term is not None}
-
-
-entry = entry_of
 
 
 def is_object_of(graph: Graph, term: Term, cls: str) -> bool:

@@ -4,8 +4,9 @@ import warnings
 
 import torch
 
-from graphser._core import NEVER, recording_paused
+from graphser._core import NEVER, modules_in, own_tensors, recording_paused
 from graphser.errors import GraphserError
+from graphser.graph import Graph
 from graphser.views.code.modules import Writer
 from graphser.views.plotting import ModelOrFile
 from graphser.views.reading import graph_of
@@ -40,8 +41,20 @@ def to_python(model_or_file: ModelOrFile) -> str:
     try:
         with recording_paused(), torch.inference_mode(False), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # those of the constructors that are tried out
-            return Writer(graph).write()
+            return _write(graph)
     except RecursionError as error:
         raise GraphserError(
             "The model is nested too deeply to be written as code. Write its parts."
         ) from error
+
+
+def _write(graph: Graph) -> str:
+    writer = Writer(graph)
+    writes = writer.simulation.writes
+    try:
+        return writer.write()
+    finally:  # the constructors that were tried out leave nothing changed or uninitialised behind
+        modules = modules_in(list(writer.simulation.modules.values()))
+        writes.undo([tensor for module in modules for tensor in own_tensors(module)])
+        del writer, modules
+        writes.apply_to_survivors()

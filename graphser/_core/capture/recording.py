@@ -9,57 +9,86 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from graphser._core.capture.argument_snapshot import ArgumentSnapshot
+from graphser._core.code.packages import is_stock_class
 from graphser._core.registry import Call, rules_for
-from graphser._core.state import RECORDING, descendants, members
-from graphser._core.trust.table import TRUSTED_NAMES
+from graphser._core.state import RECORDING, State, descendants, members, own_tensors
+
+REPLACED = -1  # in place of a serial number: whatever lies there now, no constructor made it
 
 _serials = itertools.count()
-_A_MODULE = 128 << 10  # the bytes that weigh as much as making one module
+_BYTES_OF_A_MODULE = 128 << 10  # making one module costs about as much as allocating these
+_WORTH_FORGETTING = 32 << 20  # bytes
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Recording:
-    """`call` is None for a module that some other module's recorded constructor made or copied."""
-
     cls: type
-    call: Call | None = None
-    made: dict[str, int | None] = field(default_factory=dict)  # each member, with a child's serial number
+    call: Call | None = None  # None if only a recorded constructor above it was seen
+    defaults: dict[str, Any] = field(default_factory=dict)  # those that applied to the call
+    snapshot: ArgumentSnapshot | None = None  # of the call, if it holds objects that may be edited
+    # The members that constructors made, each child with its serial number. That tells a child
+    # from another that was put in its place, without keeping it alive.
+    made: dict[str, int | None] = field(default_factory=dict)
     serial: int = field(default_factory=_serials.__next__)
     nbytes: int = 0  # its `constructed_bytes`, at the time
-    earlier: ArgumentSnapshot | None = None  # the call's arguments, if they hold objects that may be edited
 
     def as_called(self) -> Call | None:
-        return self.call if self.earlier is None else Call(*self.earlier.recall())
+        return self.call if self.snapshot is None else Call(*self.snapshot.recall())
+
+    def deleted(self, state: State) -> tuple[str, ...]:
+        """Name what constructors made and is now gone, or is another module."""
+        present = members(state)
+        children = state.get("_modules", {})
+        gone = [name for name in self.made if name not in present]
+        replaced = [
+            name
+            for name, serial in self.made.items()
+            if name in children and serial != _serial(children[name])
+        ]
+        return tuple(sorted(gone + replaced))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Recording":
-        twin = Recording(self.cls, None, dict(self.made), self.serial, self.nbytes)
+        twin = Recording(self.cls, None, self.defaults, None, dict(self.made), self.serial, self.nbytes)
         before = len(memo)
         try:
             twin.call = copy.deepcopy(self.as_called(), memo)
         except Exception:  # an argument that the module did not keep must not stop it from being copied
-            for key in list(memo)[before:]:
-                if key != id(memo):
-                    del memo[key]
+            for half_copied in list(memo)[before:]:
+                if half_copied != id(memo):
+                    del memo[half_copied]
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a pickle of the model needs neither graphser nor picklable arguments
 
-    def deleted(self, state: dict[str, Any]) -> tuple[str, ...]:
-        """Name what constructors made and is now gone, or is another module."""
-        present = members(state)
-        children = state.get("_modules", {})
-        return tuple(
-            sorted(
-                name
-                for name, serial in self.made.items()
-                if name not in present or (name in children and serial != _serial(children[name]))
-            )
-        )
-
 
 def recording_of(module: Any) -> Recording | None:
     return vars(module).get(RECORDING)
+
+
+def set_call(module: Any, cls: type, call: Call | None) -> Recording:
+    """Record that a module, with all that it holds now, came of this call."""
+    note_members(list(descendants(module)))
+    recording = vars(module)[RECORDING]
+    recording.cls = cls
+    recording.call = call
+    recording.defaults = {}
+    recording.snapshot = None
+    recording.nbytes = constructed_bytes(module)
+    return recording
+
+
+def recorded_call(module: Any) -> Call | None:
+    """Return the recorded call, unless the module has since changed its class or shed most of its size.
+
+    A load would refuse a call that makes far more than the file holds.
+    """
+    recording = recording_of(module)
+    if recording is None or recording.cls is not rules_for(type(module)).stored_class:
+        return None
+    if recording.nbytes > _WORTH_FORGETTING and recording.nbytes > 2 * constructed_bytes(module):
+        return None
+    return recording.as_called()
 
 
 def note_members(modules: list[Any]) -> None:
@@ -74,16 +103,16 @@ def note_members(modules: list[Any]) -> None:
 
 
 def constructed_bytes(module: Any) -> int:
-    """Weigh a module's own tensors, and its layers too if a load would refuse a call that makes too many."""
+    """Weigh a module's own tensors, and its layers too if a load counts those against its budget."""
     cls = type(module)
-    if f"{cls.__module__}.{cls.__qualname__}" not in TRUSTED_NAMES or rules_for(cls).container:
-        return _own_bytes(vars(module))
-    return sum(_own_bytes(vars(each)) + _A_MODULE for each in descendants(module))
+    if not is_stock_class(cls) or rules_for(cls).container:
+        return _own_bytes(module)
+    return sum(_own_bytes(each) + _BYTES_OF_A_MODULE for each in descendants(module))
 
 
-def _own_bytes(state: dict[str, Any]) -> int:
-    tensors = [*state.get("_parameters", {}).values(), *state.get("_buffers", {}).values()]
-    return sum(t.numel() * t.itemsize for t in tensors if isinstance(t, Tensor) and not is_lazy(t))
+def _own_bytes(module: Any) -> int:
+    tensors = [each for each in own_tensors(module) if isinstance(each, Tensor) and not is_lazy(each)]
+    return sum(tensor.numel() * tensor.itemsize for tensor in tensors)
 
 
 def _serial(module: Any) -> int | None:

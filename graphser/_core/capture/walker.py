@@ -1,68 +1,118 @@
-"""Walks an object, names its nodes, and gathers them into a graph."""
+"""How a save goes: walk an object, name its nodes, and describe first their states and then their calls.
 
+docs/internals/save.md follows an example through it.
+"""
+
+import dataclasses
+import enum
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from graphser._core.backend import BACKEND
-from graphser._core.capture import nodes
-from graphser._core.capture.problems import Problem, dotted, refusal
+from graphser._core.capture.problems import Problem, refusal
+from graphser._core.capture.recording import recorded_call
 from graphser._core.capture.skipping import Skipping
+from graphser._core.code.fingerprint import fingerprint_of
+from graphser._core.names import name_of
 from graphser._core.registry import CONSTANTS, Call, rules_for, version_of
+from graphser._core.state import (
+    BLANK,
+    NON_PERSISTENT,
+    RECORDING,
+    TABLES,
+    State,
+    is_hook_table,
+    join_path,
+    stored_state,
+)
 from graphser._core.tensors.layout import Layout
+from graphser._core.trust.table import TRUSTED_NAMES
 from graphser._core.values.containers import settle_weak
 from graphser._core.values.encoder import Encoder, truncator
+from graphser._core.values.hooks import encode_hooks
 from graphser._core.values.objects import refuse_dunders
 from graphser._core.values.tensors import encode_plain
 from graphser.errors import SaveError, Unstorable
-from graphser.graph import Graph, Name, NodeDescriptor, NodePointer, ParamPointer, Term
-from graphser.graph.descriptors import Origin
+from graphser.graph import (
+    Fingerprint,
+    Graph,
+    Name,
+    NodeDescriptor,
+    NodePointer,
+    ParamPointer,
+    TensorRef,
+    Term,
+)
+from graphser.graph.descriptors import Origin, descriptor_class
+from graphser.graph.entries import TensorEntry, entry_of
 from graphser.graph.limits import MAX_NODES
 from graphser.graph.metadata import plain_metadata
 from graphser.graph.terms import ATOMS
+from graphser.options import Patterns
 
-_SETTLED = ATOMS | {NodePointer}
+# What every module has beside its tables, and the usual values, which a file leaves out.
+_BLANK_KEYS = [key for key in BLANK if key not in TABLES]
+_BLANK_VALUES = [BLANK[key] for key in _BLANK_KEYS]
+_NO_TABLES: list[dict[str, Any]] = [{}, {}, {}]  # an optimizer has none
+_ATOMS_AND_POINTERS = ATOMS | {NodePointer}
 
 
-def capture_graph(obj: Any, *, metadata: Mapping[Any, Any] | None = None, skip: Any = ()) -> Graph:
-    """Describe an object. The graph reads its values from the live tensors, when they are wanted."""
-    return Walker(skip=skip).walk(obj, metadata)
+def graph_to_save(obj: Any, metadata: Mapping[Any, Any] | None = None, skip: Patterns = ()) -> Graph:
+    """Describe an object, unless it is a `Graph`. The result reads its values from the live tensors."""
+    if not isinstance(obj, Graph):
+        return Walker(skip=skip).walk(obj, metadata)
+    if skip:
+        raise SaveError("skip= applies to a live model, not to a Graph. Load the graph first.")
+    return obj if metadata is None else dataclasses.replace(obj, metadata=plain_metadata(metadata))
 
 
 class Walker(Encoder):
-    """State comes first. Calls follow, so that it is known which of their arguments the model still holds."""
+    """The encoder of one save. To the codecs' values it adds nodes: modules and optimizers."""
 
     def __init__(self, *, skip: Any = (), live: bool = False, lenient: bool = False) -> None:
+        """Start a walk.
+
+        Args:
+            skip: The paths or globs of what to leave out.
+            live: The graph stays in this process, so a class or function needs no importable name.
+            lenient: The graph is only to be looked at, so what cannot be stored is passed over.
+        """
         super().__init__(live=live)
-        self.lenient = lenient  # only to look at the nodes: what cannot be stored is passed over
-        self.skipping = Skipping(skip)
         self.chosen: Mapping[int, str] = {}  # by id: the names that were given to `register_node`
-        self.objects: dict[str, Any] = {}  # every node that has a name
-        self.nodes: dict[str, NodeDescriptor] = {}
-        self.waiting: list[str] = []  # named, in order; those beyond `len(nodes)` are not yet described
-        self.problems: list[Problem] = []
-        self._classes: dict[type, Name] = {}
+        self.objects: dict[str, Any] = {}  # by name: every node that has been met
+        self.nodes: dict[str, NodeDescriptor] = {}  # those whose state has been described
+        self._queue: list[str] = []  # the keys of `objects`; those beyond `len(nodes)` are still to do
+        self._lenient = lenient
+        self._skipping = Skipping(skip)
+        self._problems: list[Problem] = []
+        self._class_names: dict[type, Name] = {}
         self._shadowed: dict[tuple[type, tuple[str, ...]], tuple[str, ...]] = {}
 
     def walk(self, obj: Any, metadata: Mapping[Any, Any] | None = None) -> Graph:
-        plain = plain_metadata(metadata)
+        checked_metadata = plain_metadata(metadata)
         root = self.encode(obj)
-        self._describe_waiting()
-        if self.problems and not self.lenient:
-            raise refusal(self.problems)
-        self.problems.clear()
-        self.skipping.check_all_used()
+        self._describe_states()
+        if self._problems and not self._lenient:
+            raise refusal(self._problems)
+        self._problems.clear()
+        self._skipping.check_all_used()
         if len(self.nodes) > MAX_NODES:
             raise SaveError(f"The model has more than {MAX_NODES:,} modules. Save it in parts.")
-        for name in self.waiting:  # the list grows by the modules that only a call holds
+
+        # Calls come second, so that it is known which of their arguments the model still holds.
+        for name in self._queue:  # it grows by the modules that only a call holds
             self._describe_call(name)
+
         layout = Layout(self.tensors)
         return Graph(
             nodes=self.nodes,
-            metadata=plain,
+            metadata=checked_metadata,
             root=root,
             values=self.values,
             tensors=layout.specs,
@@ -70,65 +120,123 @@ class Walker(Encoder):
             pools=layout.pools,
             names=set(self.named),
             versions=self._versions(),
-            fingerprints={},
+            fingerprints={} if self.live else self._fingerprints(),
             source=layout,
             backend=BACKEND,
+            live=self.named if self.live else {},
         )
 
-    def _describe_waiting(self) -> None:
-        while len(self.nodes) < len(self.waiting):
-            self.owner = name = self.waiting[len(self.nodes)]
+    def _versions(self) -> dict[str, str]:
+        modules = {base.__module__ for cls in self._class_names for base in cls.__mro__}
+        packages = {dotted.partition(".")[0] for dotted in (*modules, *self.named, "torch")}
+        return {package: version for package in sorted(packages) if (version := version_of(package))}
+
+    def _fingerprints(self) -> dict[str, Fingerprint]:
+        classes = self._class_names.items()
+        return {str(name): fingerprint_of(cls) for cls, name in classes if name not in TRUSTED_NAMES}
+
+    # Naming nodes.
+
+    def _name_tree(self, top: Any) -> Term:
+        """Name a module and all under it, as `named_modules()` would, and queue them."""
+        if self.owner is None and (unwrapped := _unwrapped(top)) is not top:
+            return self.remember(top, self.memo.get(id(unwrapped)) or self._name_tree(unwrapped))
+        path = join_path(*self.path)
+        pending = [(path if self.owner is None else f"{self.owner}#{path}", top)]
+        while pending:
+            name, obj = pending.pop()
+            if id(obj) in self.memo:
+                continue
+            name = self.chosen.get(id(obj), name)
+            while name in self.objects:
+                name += "'"
+            self.objects[name] = obj
+            self.memo[id(obj)] = NodePointer(name)
+            self._queue.append(name)
+            if table := vars(obj).get("_modules"):
+                prefix = f"{name}." if name else ""
+                children = [(prefix + key, child) for key, child in table.items() if child is not None]
+                if self._skipping:
+                    children = [each for each in children if not self._skipping.leaves_out(*each)]
+                pending += reversed(children)
+        return self.memo[id(top)]
+
+    def _class_name(self, cls: type) -> Name:
+        if cls not in self._class_names:
             try:
-                self.nodes[name] = nodes.describe_state(self, name, self.objects[name])
+                if not hasattr(cls, "__del__"):  # which would run on the empty instance
+                    object.__new__(cls)
+            except TypeError as error:
+                raise Unstorable(f"an instance of {cls.__qualname__} has state that lies in C") from error
+            self._class_names[cls] = self.name(cls)
+        return self._class_names[cls]
+
+    # Describing states.
+
+    def _describe_states(self) -> None:
+        """Describe the queued nodes, and those that they bring in."""
+        while len(self.nodes) < len(self._queue):
+            name = self.owner = self._queue[len(self.nodes)]
+            try:
+                self.nodes[name] = self._describe_state(name, self.objects[name])
             except Unstorable as error:
                 self.nodes[name] = NodeDescriptor(Name("", ""))
-                self.problems.append(Problem(name, [], str(error)))
-        while self.weak:
+                self._problems.append(Problem(name, [], str(error)))
+        while self.weak:  # only now is it known whether their targets are stored
             ref, target, owner, path = self.weak.pop()
             try:
                 settle_weak(self, ref, target)
             except Unstorable as error:
-                self.problems.append(Problem(owner, path, str(error)))
+                self._problems.append(Problem(owner, path, str(error)))
 
-    def _describe_call(self, name: str) -> None:
-        obj, node = self.objects[name], self.nodes[name]
-        call = nodes.recorded_call(obj)
-        if call is None or not self._try_call(name, call, "recorded", only_held=True):
-            call = nodes.inferred_call(obj)
-            if call is not None:
-                self._try_call(name, call, "inferred", only_held=not node.held or bool(node.skipped))
+    def _describe_state(self, name: str, obj: Any) -> NodeDescriptor:
+        cls = self._class_name(rules_for(type(obj)).stored_class)
+        node = descriptor_class(cls)(cls, held=not self.only_held)
+        attributes = stored_state(obj)
+        if recording := attributes.pop(RECORDING, None):
+            node.deleted = recording.deleted(attributes)
+        if isinstance(obj, nn.Module):
+            attributes = _without_usual_values(attributes)
+        tables = list(map(attributes.pop, TABLES, _NO_TABLES))
+        if self._skipping:
+            tables = [dict(table) for table in tables]  # the model's own stay as they are
+            node.skipped = self._remove_skipped([attributes, *tables])
 
-    def _try_call(self, name: str, call: Call, origin: Origin, *, only_held: bool) -> bool:
-        """A call with an argument that cannot be stored is forgotten, with all that it brought in."""
-        node = self.nodes[name]
-        if ATOMS.issuperset(map(type, call.kwargs.values())):  # most calls bring in nothing new
-            args = tuple([arg if type(arg) in ATOMS else self.memo.get(id(arg), ...) for arg in call.args])
-            if _SETTLED.issuperset(map(type, args)):
-                node.args, node.kwargs, node.origin = args, call.kwargs, origin
-                return True
-        forget = truncator([*self.tables(), self.objects, self.nodes, self.waiting, self._classes])
-        self.owner, self.only_held = name, only_held
-        args = self.argument(tuple(call.args), "args")
-        kwargs = {key: self.argument(value, key) for key, value in call.kwargs.items()}
-        self._describe_waiting()
-        if not self.problems:
-            node.args, node.kwargs, node.origin = args, kwargs, origin
-            return True
-        self.problems.clear()
-        forget()
-        return False
+        parameters, buffers, children = tables
+        for key, parameter in parameters.items():
+            node.parameters[key] = self._parameter(name, key, parameter)
+        for key, buffer in buffers.items():
+            node.buffers[key] = self.tensor(buffer, key)
+        for key, child in children.items():
+            node.children[key] = self.memo.get(id(child)) or self.encode(child, key)
+        if not ATOMS.issuperset(map(type, attributes.values())):  # most layers have nothing else
+            for key, value in attributes.items():
+                if type(value) not in ATOMS:
+                    attributes[key] = self._attribute(key, value)
+        node.attributes = attributes
+        node.shadowed = self._check_keys(type(obj), (*attributes, *parameters, *buffers, *children))
+        if "#" not in name and not self.chosen:
+            self._name_tensors(name, node, vars(obj).get(NON_PERSISTENT, ()))
+        return node
 
-    def refuse(self, reason: Unstorable) -> None:
-        self.problems.append(Problem(self.owner, [*self.path], str(reason)))
+    def _remove_skipped(self, holders: list[dict[str, Any]]) -> tuple[str, ...]:
+        skipped = []
+        for holder in holders:
+            for key, value in list(holder.items()):
+                if key not in ("training", NON_PERSISTENT) and self.skips(key, value):
+                    del holder[key]
+                    skipped.append(key)
+        return tuple(skipped)
 
-    def skips(self, key: str, value: Any) -> bool:
-        if not self.skipping:
-            return False
-        path = dotted(self.owner, [*self.path, key])
-        if nodes.has_parameters(value):
-            self.skipping.protect(path)
-            return False
-        return self.skipping.takes(path)
+    def _parameter(self, name: str, key: str, value: Any) -> Term:
+        """The first node that registers a parameter owns it, and any other points to it."""
+        if value is None:
+            return None
+        belongs_to_model = self.only_held and id(value) in self.memo  # so a mere argument may not own it
+        term = self.tensor(value, key)
+        if term is not None and type(term) is not ParamPointer and not belongs_to_model:
+            self.memo[id(value)] = ParamPointer(name, key)
+        return term
 
     def tensor(self, value: Any, key: str) -> Term:
         """As `encode`, with a short cut for the thousands of plain tensors that a model may have."""
@@ -137,18 +245,92 @@ class Walker(Encoder):
                 if (term := encode_plain(self, value)) is not None:
                     return term
             except Unstorable:
-                pass
+                pass  # `encode` meets it again, and notes the path
         return self.encode(value, key)
 
-    def own_parameter(self, name: str, key: str, value: Any) -> Term:
-        """The first node that registers a parameter owns it, and any other points to it."""
-        if value is None:
+    def _attribute(self, key: str, value: Any) -> Term:
+        if type(value) is OrderedDict and value and is_hook_table(key, value):
+            return encode_hooks(self, value, key)
+        return self.encode(value, key)
+
+    def _check_keys(self, cls: type, keys: tuple[str, ...]) -> tuple[str, ...]:
+        """Refuse members with dunder names, and return the names for which the class has a property."""
+        if (cls, keys) not in self._shadowed:
+            refuse_dunders(keys)
+            self._shadowed[cls, keys] = tuple(key for key in keys if _is_property(getattr(cls, key, None)))
+        return self._shadowed[cls, keys]
+
+    def _name_tensors(self, name: str, node: NodeDescriptor, non_persistent: Any) -> None:
+        """Give tensors their keys in the `state_dict`, under which safetensors readers will find them."""
+        prefix = f"{name}." if name else ""
+        keys = self.tensors.keys
+        for table in (node.parameters, node.buffers):
+            for key, term in table.items():
+                ref = term if type(term) is TensorRef else self._strided_data(term)
+                if ref is not None and ref not in keys and key not in non_persistent:
+                    keys[ref] = prefix + key
+
+    def _strided_data(self, term: Term) -> Term:
+        """Return the values of a tensor that has a class or attributes of its own, unless it is sparse."""
+        entry = entry_of(self, term)
+        if entry[0] != "tensor":
             return None
-        known = id(value) in self.memo
-        term = self.tensor(value, key)
-        if term is not None and type(term) is not ParamPointer and not (known and self.only_held):
-            self.memo[id(value)] = ParamPointer(name, key)
-        return term
+        layout, data, *_ = TensorEntry(*entry).data
+        return data if layout == "strided" else None
+
+    # Describing calls.
+
+    def _describe_call(self, name: str) -> None:
+        """Give a node its recorded call, or else the inferred one, or else none."""
+        obj = self.objects[name]
+        node = self.nodes[name]
+        call = recorded_call(obj)
+        if call is not None and self._try_call(name, call, "recorded", only_held=True):
+            self._describe_defaults(node, call, vars(obj)[RECORDING].defaults)
+        elif (call := _inferred_call(obj)) is not None:
+            self._try_call(name, call, "inferred", only_held=not node.held or bool(node.skipped))
+
+    def _try_call(self, name: str, call: Call, origin: Origin, *, only_held: bool) -> bool:
+        """Store a call, or forget it with all that it brought in if an argument cannot be stored.
+
+        With `only_held`, a tensor that the model does not hold is stored without its values.
+        """
+        node = self.nodes[name]
+        if ATOMS.issuperset(map(type, call.kwargs.values())):  # most calls bring in nothing new
+            args = tuple([arg if type(arg) in ATOMS else self.memo.get(id(arg), ...) for arg in call.args])
+            if _ATOMS_AND_POINTERS.issuperset(map(type, args)):
+                node.args, node.kwargs, node.origin = args, call.kwargs, origin
+                return True
+        forget = truncator([*self.tables(), self.objects, self.nodes, self._queue, self._class_names])
+        self.owner = name
+        self.only_held = only_held
+        args = self.argument(tuple(call.args), "args")
+        kwargs = {key: self.argument(value, key) for key, value in call.kwargs.items()}
+        self._describe_states()
+        if self._problems:
+            self._problems.clear()
+            forget()
+            return False
+        node.args, node.kwargs, node.origin = args, kwargs, origin
+        return True
+
+    def _describe_defaults(self, node: NodeDescriptor, call: Call, defaults: dict[str, Any]) -> None:
+        for key, value in defaults.items():
+            if key not in call.kwargs and self._needs_nothing_new(value):
+                node.defaults[key] = self.argument(value, key)
+
+    def _needs_nothing_new(self, value: Any, depth: int = 3) -> bool:
+        """Tell whether a default is plain data, and names nothing that would need more trust."""
+        if type(value) in ATOMS or type(value) is torch.dtype:
+            return True
+        if type(value) in (tuple, list, dict):
+            items = [*value, *value.values()] if type(value) is dict else value
+            return depth > 0 and all(self._needs_nothing_new(item, depth - 1) for item in items)
+        named = type(value) if isinstance(value, enum.Enum) else value
+        name = name_of(named) if callable(named) and not isinstance(named, nn.Module) else None
+        return name in TRUSTED_NAMES or name in self.named
+
+    # What an encoder leaves to its subclass.
 
     def special(self, value: Any) -> Term | None:
         if isinstance(value, nn.Module | Optimizer):
@@ -159,69 +341,51 @@ class Walker(Encoder):
             return name
         return None
 
+    def refuse(self, reason: Unstorable) -> None:
+        self._problems.append(Problem(self.owner, [*self.path], str(reason)))
+
+    def skips(self, key: str, value: Any) -> bool:
+        return bool(self._skipping) and self._skipping.leaves_out(
+            join_path(self.owner, *self.path, key), value
+        )
+
     def reducer(self, cls: type) -> Callable[[Any], tuple[Any, ...]] | None:
         return rules_for(cls).reduce
 
-    def prepare(self, obj: Any, state: dict[str, Any]) -> dict[str, Any]:
+    def prepare(self, obj: Any, state: State) -> State:
         state = state.copy()
         for rule in rules_for(type(obj)).on_save:
             rule(obj, state)
         return state
 
-    def _name_tree(self, top: Any) -> Term:
-        """Name a module and all under it, as `named_modules()` would."""
-        path = dotted(None, self.path)
-        if self.owner is None and (unwrapped := _unwrapped(top)) is not top:
-            return self.remember(top, self.memo.get(id(unwrapped)) or self._name_tree(unwrapped))
-        pending = [(path if self.owner is None else f"{self.owner}#{path}", top)]
-        while pending:
-            name, obj = pending.pop()
-            if id(obj) in self.memo:
-                continue
-            name = self.chosen.get(id(obj), name)
-            while name in self.objects:
-                name += "'"
-            self.objects[name], self.memo[id(obj)] = obj, NodePointer(name)
-            self.waiting.append(name)
-            if children := vars(obj).get("_modules"):
-                prefix = f"{name}." if name else ""
-                found = [(prefix + key, child) for key, child in children.items() if child is not None]
-                pending += reversed(self._not_skipped(found) if self.skipping else found)
-        return self.memo[id(top)]
-
-    def _not_skipped(self, children: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-        return [(path, c) for path, c in children if nodes.has_parameters(c) or not self.skipping.takes(path)]
-
-    def class_name(self, cls: type) -> Name:
-        if cls not in self._classes:
-            try:
-                if not hasattr(cls, "__del__"):  # which would run on the empty instance
-                    object.__new__(cls)
-            except TypeError as error:
-                raise Unstorable(f"an instance of {cls.__qualname__} has state that lies in C") from error
-            self._classes[cls] = self.name(cls)
-        return self._classes[cls]
-
-    def shadowed(self, cls: type, keys: tuple[str, ...]) -> tuple[str, ...]:
-        """Check the names of a node's members, and return those for which its class has a property."""
-        if (cls, keys) not in self._shadowed:
-            refuse_dunders(keys)
-            found = {key: getattr(cls, key, None) for key in keys}
-            self._shadowed[cls, keys] = tuple(
-                key
-                for key, attribute in found.items()
-                if hasattr(attribute, "__set__") and not isinstance(attribute, types.MemberDescriptorType)
-            )
-        return self._shadowed[cls, keys]
-
-    def _versions(self) -> dict[str, str]:
-        homes = {base.__module__ for cls in self._classes for base in cls.__mro__}
-        packages = sorted({home.partition(".")[0] for home in (*homes, *self.named)} | {"torch"})
-        return {package: version for package in packages if (version := version_of(package))}
-
 
 def _unwrapped(module: Any) -> Any:
+    """Take off wrappers such as `DataParallel`."""
     for rule in rules_for(type(module)).unwrap:
         if (inner := rule(module)) is not module:
             return _unwrapped(inner)
     return module
+
+
+def _without_usual_values(state: State) -> State:
+    """Leave out what every module has, unless it differs. Then it comes first, in a fixed order."""
+    if "_modules" not in state:
+        raise Unstorable("its constructor did not call nn.Module's. Call super().__init__()")
+    values = list(map(state.pop, _BLANK_KEYS, _BLANK_VALUES))
+    if values == _BLANK_VALUES:
+        return state
+    return {
+        key: value for key, value, usual in zip(_BLANK_KEYS, values, _BLANK_VALUES) if value != usual
+    } | state
+
+
+def _is_property(attribute: Any) -> bool:
+    return hasattr(attribute, "__set__") and not isinstance(attribute, types.MemberDescriptorType)  # a slot
+
+
+def _inferred_call(obj: Any) -> Call | None:
+    infer = rules_for(type(obj)).infer
+    try:
+        return infer(obj) if infer else None
+    except Exception:  # the user may have deleted or replaced anything that the rule reads
+        return None

@@ -1,4 +1,7 @@
-"""Stands in for the `__init__` of module classes: for good on a registered class, else within `watching`."""
+"""Records constructor calls, by wrapping the `__init__` of module classes.
+
+A registered class is wrapped for good. All others are wrapped only while some thread is `watching`.
+"""
 
 import contextlib
 import threading
@@ -8,11 +11,12 @@ from typing import Any
 
 from torch import nn
 
+from graphser._core.calls import applied_defaults
 from graphser._core.capture.argument_snapshot import ArgumentSnapshot
-from graphser._core.capture.recording import constructed_bytes, note_members
+from graphser._core.capture.recording import set_call
+from graphser._core.code.packages import is_stock_class
 from graphser._core.names import InitWrapper
 from graphser._core.registry import Call
-from graphser._core.state import RECORDING, descendants
 
 Listener = Callable[[Any], None]
 
@@ -23,16 +27,65 @@ class _ThisThread(threading.local):
 
 
 _thread = _ThisThread()
-_lock = threading.RLock()
+_lock = threading.RLock()  # over the classes, and the two globals below
 _watchers = 0
-_temporary: list["_Init"] = []
+_temporary_wrappers: list["_RecordingInit"] = []
 
 
-class _Init(InitWrapper):
-    """A descriptor, so that only the outermost constructor is wrapped, and all else sees the original."""
+def record_always(cls: type) -> None:
+    """Record every later call of this class's constructor, and of its subclasses'."""
+    with _lock:
+        _wrap_family(cls, always=True)
+
+
+@contextlib.contextmanager
+def watching(listener: Listener) -> Iterator[None]:
+    """Record the modules that this thread builds. `listener` gets each that no other constructor built."""
+    global _watchers
+    with _lock:
+        _watchers += 1
+        if _watchers == 1:
+            _wrap_family(nn.Module, always=False)
+    try:
+        with _listening((*_thread.listeners, listener)):
+            yield
+    finally:
+        with _lock:
+            _watchers -= 1
+            if not _watchers:
+                _unwrap_all()
+
+
+def recording_paused() -> contextlib.AbstractContextManager[None]:
+    """Hide the constructors that graphser itself runs from this thread's managers."""
+    return _listening(())
+
+
+@contextlib.contextmanager
+def _listening(listeners: tuple[Listener, ...]) -> Iterator[None]:
+    before = _thread.listeners, _thread.depth
+    _thread.listeners = listeners
+    _thread.depth = 0
+    try:
+        yield
+    finally:
+        _thread.listeners, _thread.depth = before
+
+
+# Recording one call.
+
+
+class _RecordingInit(InitWrapper):
+    """Takes the place of a class's `__init__`.
+
+    It is a descriptor, so that only the outermost constructor of an instance is recorded, while
+    `super().__init__` and `inspect.signature` see the original.
+    """
 
     def __init__(self, owner: type, original: Any) -> None:
-        self.owner, self.original, self.always = owner, original, False
+        self.owner = owner
+        self.original = original  # None if the class inherits its constructor
+        self.always = False
 
     def __get__(self, obj: Any, cls: type | None = None) -> Any:
         if self.original is None:
@@ -41,137 +94,111 @@ class _Init(InitWrapper):
             init = self.original.__get__(obj, cls)
         if obj is None or not (self.always or _thread.listeners):
             return init
-        if next(base for base in type(obj).__mro__ if "__init__" in vars(base)) is not self.owner:
+        if _first_with_init(type(obj)) is not self.owner:
             return init
-        return lambda *args, **kwargs: _record(obj, init, args, kwargs)
+        return lambda *args, **kwargs: _call_and_record(obj, init, args, kwargs)
 
 
-def _record(module: Any, init: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _call_and_record(module: Any, init: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     cls = type(module)
+    call: Call | None
+    defaults = {}
     try:
-        call: Call | None = Call(_snapshot(args, {}), _snapshot(kwargs, {}))
-    except (RecursionError, _Spent):
+        call = Call(_copy_containers(args, {}), _copy_containers(kwargs, {}))
+    except (RecursionError, _HoldsIterator):
         call = None
+    if call and not is_stock_class(cls):
+        with contextlib.suppress(RecursionError, _HoldsIterator, ValueError):  # the last: no signature
+            defaults = _copy_containers(applied_defaults(cls, call), {})
     # What a constructor builds comes back by that constructor, so only the outermost call is worth it.
-    earlier = ArgumentSnapshot(tuple(call)) if call and not _thread.depth else None
+    snapshot = ArgumentSnapshot(tuple(call)) if call and not _thread.depth else None
+
     _thread.depth += 1
     try:
         init(*args, **kwargs)
     finally:
         _thread.depth -= 1
-    set_call(module, cls, call, earlier if earlier and earlier.has_objects() else None)
+
+    recording = set_call(module, cls, call)
+    recording.defaults = defaults
+    if snapshot and snapshot.has_objects():
+        recording.snapshot = snapshot
     if not _thread.depth:
         for listener in _thread.listeners:
             listener(module)
 
 
-def set_call(module: Any, cls: type, call: Call | None, earlier: ArgumentSnapshot | None = None) -> None:
-    note_members(list(descendants(module)))
-    recording = vars(module)[RECORDING]
-    recording.cls, recording.call, recording.nbytes = cls, call, constructed_bytes(module)
-    recording.earlier = earlier
+class _HoldsIterator(Exception):
+    """The constructor uses an iterator up, so the call cannot be made again."""
 
 
-class _Spent(Exception):
-    """An iterator is used up by the constructor, so the call cannot be made again."""
-
-
-def _snapshot(value: Any, copies: dict[int, Any]) -> Any:
+def _copy_containers(value: Any, copies: dict[int, Any]) -> Any:
     """Copy plain containers, which the constructor or the caller may change afterwards."""
     kind = type(value)
     if id(value) in copies:
         return copies[id(value)]
     if kind in (list, tuple, set):
-        return copies.setdefault(id(value), kind([_snapshot(item, copies) for item in value]))
-    if kind in (dict, OrderedDict):
-        return copies.setdefault(id(value), kind([(k, _snapshot(v, copies)) for k, v in value.items()]))
-    if isinstance(value, Iterator):
-        raise _Spent
-    return value
+        copies[id(value)] = kind([_copy_containers(item, copies) for item in value])
+    elif kind in (dict, OrderedDict):
+        copies[id(value)] = kind([(key, _copy_containers(item, copies)) for key, item in value.items()])
+    elif isinstance(value, Iterator):
+        raise _HoldsIterator
+    return copies.get(id(value), value)
 
 
-def record_always(cls: type) -> None:
-    """Record every later call of this class's constructor, and of its subclasses'."""
-    with _lock:
-        for each in _family(cls):
-            _install(each, always=True)
-        cls.__init_subclass__ = _subclass_hook(cls, always=True)  # type: ignore[method-assign]
+# Wrapping classes.
 
 
-@contextlib.contextmanager
-def watching(listener: Listener) -> Iterator[None]:
-    """Record the modules that this thread builds. `listener` gets each that no constructor built."""
-    global _watchers
-    with _lock:
-        _watchers += 1
-        if _watchers == 1:
-            for cls in _family(nn.Module):
-                _install(cls, always=False)
-            nn.Module.__init_subclass__ = _subclass_hook(nn.Module, always=False)  # type: ignore[method-assign]
-    try:
-        with _listening((*_thread.listeners, listener)):
-            yield
-    finally:
+def _wrap_family(root: type, *, always: bool) -> None:
+    """Wrap a class and its subclasses, also those that are defined later."""
+    for cls in _family(root):
+        _wrap(cls, always=always)
+    own_hook = vars(root).get("__init_subclass__")
+
+    def init_subclass(cls: type, **options: Any) -> None:
+        if own_hook:
+            own_hook.__get__(None, cls)(**options)
+        else:
+            super(root, cls).__init_subclass__(**options)  # type: ignore[arg-type]
         with _lock:
-            _watchers -= 1
-            if not _watchers:
-                _uninstall()
+            if always or _watchers:
+                _wrap(cls, always=always)
+
+    root.__init_subclass__ = classmethod(init_subclass)  # type: ignore[method-assign, assignment]
 
 
-def recording_paused() -> contextlib.AbstractContextManager[None]:
-    """Keep the constructors that a load runs from this thread's managers."""
-    return _listening(())
-
-
-@contextlib.contextmanager
-def _listening(listeners: tuple[Listener, ...]) -> Iterator[None]:
-    before = _thread.listeners, _thread.depth
-    _thread.listeners, _thread.depth = listeners, 0
-    try:
-        yield
-    finally:
-        _thread.listeners, _thread.depth = before
-
-
-def _install(cls: type, *, always: bool) -> None:
+def _wrap(cls: type, *, always: bool) -> None:
     init = vars(cls).get("__init__")
-    if not isinstance(init, _Init):
-        if not (hasattr(init, "__get__") or (always and init is None and not _inherits_recording(cls))):
+    if not isinstance(init, _RecordingInit):
+        inherits_unrecorded = init is None and not _is_always_recorded(cls)
+        if not (hasattr(init, "__get__") or (always and inherits_unrecorded)):
             return
-        init = _Init(cls, init)
+        init = _RecordingInit(cls, init)
         type.__setattr__(cls, "__init__", init)
         if not always:
-            _temporary.append(init)
+            _temporary_wrappers.append(init)
     init.always |= always
 
 
-def _inherits_recording(cls: type) -> bool:
-    inherited = next(vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base))
-    return isinstance(inherited, _Init) and inherited.always
-
-
-def _uninstall() -> None:
+def _unwrap_all() -> None:
     del nn.Module.__init_subclass__
-    for init in _temporary:
+    for init in _temporary_wrappers:
         if not init.always and vars(init.owner).get("__init__") is init:
             type.__setattr__(init.owner, "__init__", init.original)
-    _temporary.clear()
+    _temporary_wrappers.clear()
 
 
-def _subclass_hook(base: type, *, always: bool) -> Any:
-    own = vars(base).get("__init_subclass__")
+def _first_with_init(cls: type) -> type:
+    return next(base for base in cls.__mro__ if "__init__" in vars(base))
 
-    def hook(cls: type, **options: Any) -> None:
-        inherited = own.__get__(None, cls) if own else super(base, cls).__init_subclass__  # type: ignore[arg-type]
-        inherited(**options)
-        with _lock:
-            if always or _watchers:
-                _install(cls, always=always)
 
-    return classmethod(hook)
+def _is_always_recorded(cls: type) -> bool:
+    init = vars(_first_with_init(cls))["__init__"]
+    return isinstance(init, _RecordingInit) and init.always
 
 
 def _family(root: type) -> list[type]:
+    """List a class and all its subclasses."""
     found = {root: None}
     pending = [root]
     while pending:

@@ -1,1 +1,15 @@
-"""Reconciles a file with constructors."""
+"""The steps of a load that run constructors: `survey`, `construct` and `apply_patches`.
+
+The saved state alone gives the saved model. A constructor has something to add only when the code has
+changed, when `skip=` left a member out, or when `override=` gives it other arguments. Otherwise it runs,
+if at all, for its side effects, and its result is discarded.
+
+| module | job |
+|---|---|
+| `survey` | which constructors have to run |
+| `construct` | runs them, and gathers one patch for each node that needs one |
+| `builder` | runs a constructor after those of its arguments, and pairs its children with nodes |
+| `additions`, `override` | decide what goes into the patches |
+| `patch` | applies the patches to the assembled model |
+| `sandbox`, `budget`, `writes`, `read_once` | the conditions under which constructors run |
+"""

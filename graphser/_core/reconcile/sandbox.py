@@ -1,137 +1,259 @@
 """The conditions under which constructors run at load: private randomness, little work, and a budget."""
 
 import contextlib
+import functools
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from xxhash import xxh3_64_intdigest
 
+from graphser._core.code.fingerprint import reach_of
+from graphser._core.code.packages import is_stock_class
 from graphser._core.expansion import check_expansion_limit
 from graphser._core.reconcile.budget import FACTORIES, Budget
+from graphser._core.reconcile.writes import TensorWrites, storage_of
 from graphser._core.registry import Call, rules_for
 from graphser._core.state import descendants
+from graphser.graph import Graph
+from graphser.graph.blocks import META
 from graphser.graph.terms import ATOMS
 
-_SMALL = 4096  # elements. Smaller tensors are initialised anyway, since constructors may compute with them
+_SMALL = 4096  # elements; filling no more than these is quicker than putting it off
 _FEW = 2000  # a call whose numbers and modules multiply to no more cannot loop for long
 
+# The torch functions that the sandbox tells apart, by name.
 _FILLS = {"uniform_", "normal_", "kaiming_uniform_", "constant_", "zero_", "fill_"}
+_FILLS_OF_FACTORIES = {"rand": Tensor.uniform_, "randn": Tensor.normal_}
 _RANDOM = {
     *("rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial", "poisson", "binomial"),
     *("rand_like", "randn_like", "randint_like", "_standard_gamma", "_sample_dirichlet", "kaiming_uniform_"),
     *("uniform_", "normal_", "random_", "bernoulli_", "exponential_", "cauchy_", "log_normal_", "geometric_"),
 }
 _RANDOM_IN_TRAINING = "dropout", "rrelu", "multi_head_attention"
+_SETTERS = {"__set__", "requires_grad_"}
+_READ_NO_VALUES = {
+    *("size", "dim", "numel", "stride", "element_size", "is_contiguous", "is_floating_point", "is_complex"),
+    *("detach", "view", "t", "transpose", "__len__", "__hash__", "register_hook"),
+    *("empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros", "new_ones"),
+}
+
+
+def meta_shapes(graph: Graph) -> set[tuple[int, ...]]:
+    """Return the shapes of the tensors that were saved without values."""
+    return {spec.view.shape for spec in graph.tensors if spec.block == META and spec.view}
 
 
 class Sandbox(TorchFunctionMode):
     """While it is entered, every torch call of this thread passes through it."""
 
-    def __init__(self, budget: Budget, *, meta: bool) -> None:
+    def __init__(
+        self, budget: Budget, writes: TensorWrites, on_meta: Collection[tuple[int, ...]] = ()
+    ) -> None:
+        """Large tensors of the shapes `on_meta` get no memory, since such a model may be of any size."""
         super().__init__()
         self.budget = budget
-        self.generator = torch.Generator()
-        self.initialise = False  # whether large weights get their initial values
-        self.meta = meta  # the model was saved without values, so its weights may be of any size
-        self._strict = False
-        self._data: Tensor | None = None  # what `parameter.data` last returned
+        self.writes = writes
+        self._on_meta = on_meta
+        self._charges_results = False
+        self._seed: Hashable = None
+        self._draws: Counter[Hashable] = Counter()
+        self._global_seed = torch.initial_seed()
+        self._seeds_itself = False
+        self._reach_of = functools.cache(reach_of)
 
-    def construct(self, obj: Any, call: Call, *, stock: bool, chosen: bool) -> None:
-        """Run a constructor. Any file may ask for a `stock` one, so all that it does is counted.
+    def construct(
+        self, obj: Any, call: Call, *, seed: Hashable, budgeted: bool, result_is_kept: bool
+    ) -> None:
+        """Run a constructor on an empty instance.
 
-        Nothing is counted if the caller has `chosen` the arguments.
+        Args:
+            obj: The instance.
+            call: The arguments.
+            seed: What its random numbers follow from.
+            budgeted: Whether it has to keep to the budget, as it must if a file chose the arguments.
+            result_is_kept: False if it runs only for its side effects.
         """
-        self.budget.waived, self._strict = chosen, stock and not chosen
-        counted = self._strict and self._admit(obj, call)
-        try:
-            with self, self.budget.counting_steps() if counted else contextlib.nullcontext():
-                obj.__init__(*call.args, **call.kwargs)
-        finally:
-            self.budget.waived = False
-
-    def _admit(self, obj: Any, call: Call) -> bool:
-        """Check the arguments, and tell whether they could make the constructor loop for long."""
         cls: type = type(obj)
-        rules, arguments = rules_for(cls), [*call.args, *call.kwargs.values()]
+        is_stock = is_stock_class(cls)
+        self._seed = seed
+        self._draws.clear()
+        self._global_seed = torch.initial_seed()
+        self._seeds_itself = not is_stock and self._reach_of(cls).seeds_torch
+        # Any file may ask for a stock constructor, so all that it does is counted.
+        self._charges_results = is_stock and budgeted
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self.budget, "waived", False)
+            self.budget.waived = not budgeted
+            counts_steps = self._charges_results and self._check_arguments(obj, call)
+            stack.enter_context(self)
+            for guard in _guards(cls, call):
+                stack.enter_context(guard(obj, call, result_is_kept))
+            if counts_steps:
+                stack.enter_context(self.budget.counting_steps())
+            obj.__init__(*call.args, **call.kwargs)
+
+    def _check_arguments(self, obj: Any, call: Call) -> bool:
+        """Refuse vast arguments, and tell whether the others could make the constructor loop for long."""
+        cls: type = type(obj)
+        arguments = [*call.args, *call.kwargs.values()]
         if not ATOMS.issuperset(map(type, arguments)):
             check_expansion_limit(arguments, f"an argument of {cls.__name__}")
-        for rule in rules.costs:
+        for rule in rules_for(cls).costs:
             self.budget.charge(rule(obj, call))
-        if rules.container:
+        if rules_for(cls).container:
             return False
-        largest, modules = 1, 1
-        for value in [x for arg in arguments for x in (arg if isinstance(arg, tuple | list) else [arg])]:
+        largest_number = 1
+        modules = 1
+        for value in _flattened(arguments):
             if type(value) is int:
-                largest = max(largest, abs(value))
+                largest_number = max(largest_number, abs(value))
             elif isinstance(value, nn.Module):
                 modules += sum(1 for _ in descendants(value))
-            elif (
-                type(value) not in ATOMS
-                and not isinstance(value, Tensor | torch.dtype)
-                and not callable(value)
-            ):
+            elif not (type(value) in ATOMS or isinstance(value, Tensor | torch.dtype) or callable(value)):
                 return True
-        return largest * modules > _FEW
+        return largest_number * modules > _FEW
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name == "__get__":
-            result = func(*args)
-            if isinstance(result, Tensor) and isinstance(args[0], nn.Parameter):
-                self._data = result
-            return result
+        name = getattr(func, "__name__", "")
+        if name == "__get__":  # a property, such as `shape` or `data`
+            return func(*args)
+        kwargs = kwargs or {}
         self.budget.charge(0, calls=1)
-        if name in _FILLS and not self.initialise:
-            target: Tensor = args[0] if args else kwargs["tensor"]
-            if (isinstance(target, nn.Parameter) or target is self._data) and target.numel() > _SMALL:
-                return target
+        tensors = _tensors_in([*args, *kwargs.values()])
+        if name in _FILLS and len(tensors) == 1 and self._defer_fill(func, name, tensors[0], args, kwargs):
+            return tensors[0]
+        self._prepare(name, tensors, args)
         if name in FACTORIES:
             return self._create(func, name, args, kwargs)
         if not self.budget.waived:
             self.budget.foresee(func, name, args, kwargs)
         result = self._call(func, name, args, kwargs)
-        if self._strict and _is_new(result, (*args, *kwargs.values())):
-            self.budget.charge(result.numel() * result.itemsize)
+        if isinstance(result, Tensor) and _has_own_memory(result, tensors):
+            self.writes.note_allocated(result)
+            if self._charges_results and not nn.parameter.is_lazy(result):
+                self.budget.charge(result.numel() * result.itemsize)
         return result
 
+    def _prepare(self, name: str, tensors: list[Tensor], args: Any) -> None:
+        """Give a call's tensors their values if it reads them, and a back-up if it writes them."""
+        if (
+            not tensors
+            or name in _READ_NO_VALUES
+            or (name == "__getitem__" and type(args[1]) in (int, slice))
+        ):
+            return
+        if name in _SETTERS:
+            self.writes.before_setting(tensors[0])
+            return
+        for tensor in tensors:
+            self.writes.apply(tensor)
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        if is_in_place or name == "__setitem__":  # `+=` arrives as `add_`
+            self.writes.before_write(tensors[0])
+
+    def _defer_fill(self, func: Any, name: str, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:
+        if nn.parameter.is_lazy(tensor):
+            return False
+        if tensor.is_meta:  # there is nothing to fill
+            return True
+        if tensor.numel() <= _SMALL or not self._chooses_generator(kwargs):
+            return False
+        options = {key: value for key, value in kwargs.items() if value is not tensor}
+        if name in _RANDOM:
+            options["generator"] = self._generator(name, tensor.shape, tensor.device)
+        others = args[1:]
+        return self.writes.defer(tensor, lambda target: func(target, *others, **options))
+
     def _create(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Make a new tensor, on the CPU whatever device was asked for."""
         nbytes = self.budget.planned_size(func, name, args, kwargs)
-        skips = nbytes > 4 * _SMALL and not self.initialise
-        if str(kwargs.get("device")) == "meta" or (self.meta and skips):
+        is_large = nbytes > _SMALL * torch.float32.itemsize
+        if str(kwargs.get("device")) == "meta" or (is_large and _sizes_in(args, kwargs) in self._on_meta):
             return func(*args, **{**kwargs, "device": "meta"})
         self.budget.charge(nbytes)
         kwargs = {**kwargs, "device": "cpu"}
-        if name in ("rand", "randn") and skips:
+        if (
+            is_large
+            and name in _FILLS_OF_FACTORIES
+            and self._chooses_generator(kwargs)
+            and "out" not in kwargs
+        ):
             kwargs.pop("generator", None)
-            return torch.empty(*args, **kwargs)
-        result = self._call(func, name, args, kwargs)
+            result = torch.empty(*args, **kwargs)
+            generator = self._generator(name, result.shape, result.device)
+            self.writes.defer(result, functools.partial(_FILLS_OF_FACTORIES[name], generator=generator))
+        else:
+            result = self._call(func, name, args, kwargs)
+        self.writes.note_allocated(result)
         self.budget.charge(result.numel() * result.itemsize - nbytes)
         return result
 
     def _call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        if name in _RANDOM and kwargs.get("generator") is None and not (args and args[-1] is self.generator):
+        if name in _RANDOM and self._chooses_generator(kwargs) and not _ends_in_generator(args):
             if name.endswith("_like"):  # before torch 2.10 these take no generator
                 func, args, kwargs = _without_like(name, args, kwargs)
-            kwargs = {**kwargs, "generator": self.generator}
+            tensors = _tensors_in([*args, *kwargs.values()])
+            shape = tensors[0].shape if tensors else _sizes_in(args, kwargs)
+            device = tensors[0].device if tensors else torch.device(kwargs.get("device") or "cpu")
+            kwargs = {**kwargs, "generator": self._generator(name, shape, device)}
         elif "training" in kwargs and any(part in name for part in _RANDOM_IN_TRAINING):
-            kwargs = {**kwargs, "training": False}  # it is a trial run, to learn a shape
+            kwargs = {**kwargs, "training": False}  # the constructor runs a layer only to learn a shape
         return func(*args, **kwargs)
 
+    def _chooses_generator(self, kwargs: dict[str, Any]) -> bool:
+        """A constructor that brings a generator, or seeds the global one, counts on those very numbers."""
+        has_seeded = self._seeds_itself or torch.initial_seed() != self._global_seed
+        return kwargs.get("generator") is None and not has_seeded
 
-def _is_new(result: Any, arguments: tuple[Any, ...]) -> bool:
-    """Tell whether a result has memory of its own."""
-    if not _has_memory(result):
-        return False
-    address = result.untyped_storage().data_ptr()
-    return not any(_has_memory(x) and x.untyped_storage().data_ptr() == address for x in arguments)
+    def _generator(self, name: str, shape: Any, device: torch.device) -> torch.Generator:
+        """Seed each draw by its kind and shape, so that one more layer does not shift all later draws."""
+        kind = name, tuple(shape)
+        self._draws[kind] += 1
+        seed = xxh3_64_intdigest(ascii((self._seed, kind, self._draws[kind])).encode())
+        return torch.Generator("cpu" if device.type == "meta" else device).manual_seed(seed)
 
 
-def _has_memory(value: Any) -> bool:
-    return type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_meta
+def _guards(cls: type, call: Call) -> Iterable[Any]:
+    """List the libraries' guards for a class and for the classes of its arguments, each once."""
+    classes = dict.fromkeys([cls, *map(type, _flattened([*call.args, *call.kwargs.values()]))])
+    return dict.fromkeys(guard for each in classes for guard in rules_for(each).guards)
+
+
+def _flattened(values: Any) -> list[Any]:
+    """Unpack the lists and tuples among some values, one level deep."""
+    return [item for value in values for item in (value if isinstance(value, tuple | list) else [value])]
+
+
+def _tensors_in(values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif type(value) in (tuple, list):
+            found += _tensors_in(value)
+    return found
+
+
+def _sizes_in(args: Any, kwargs: dict[str, Any]) -> tuple[int, ...]:
+    """Return the integers among a factory's arguments. For most factories they are the shape."""
+    return tuple(value for value in _flattened([*args, kwargs.get("size")]) if type(value) is int)
+
+
+def _has_own_memory(result: Tensor, arguments: list[Tensor]) -> bool:
+    storage = storage_of(result)
+    return storage is not None and not any(storage is storage_of(tensor) for tensor in arguments)
+
+
+def _ends_in_generator(args: Any) -> bool:
+    return bool(args) and isinstance(args[-1], torch.Generator)
 
 
 def _without_like(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """Turn `rand_like(x)` into `rand(x.shape)`."""
     like, *bounds = args
     options = {"dtype": like.dtype, "device": like.device, **kwargs}
     options.pop("memory_format", None)

@@ -1,1 +1,4 @@
-"""A `Graph` to live objects: audit, construct, lay the saved state over, bind the values."""
+"""The steps that every load takes: `audit`, `assemble` and `finish`. They run no module's constructor.
+
+`graphser._core.load` puts them in order, with those of `graphser._core.reconcile` between them.
+"""

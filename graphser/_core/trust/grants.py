@@ -7,17 +7,20 @@ from graphser._core.names import home_of, name_of
 from graphser.errors import UntrustedError
 
 
-class Trust:
-    """Dotted names, each with all that lies under it, and the objects that the caller gave for some."""
+class Grants:
+    """Dotted names, each of which covers all that lies under it."""
 
     def __init__(self, entries: Any) -> None:
+        """Take what `trust=` takes: one entry, or a collection of them."""
         self.names: set[str] = set()
-        self.objects: dict[str, Any] = {}
-        several = isinstance(entries, list | tuple | set | frozenset)
-        for entry in entries if several else () if entries is None else [entries]:
+        self.objects: dict[str, Any] = {}  # those that the caller gave in person, which need no import
+        if not isinstance(entries, list | tuple | set | frozenset):
+            entries = [] if entries is None else [entries]
+        for entry in entries:
             self.add(entry)
 
     def add(self, entry: Any) -> str:
+        """Trust a module, a class, a function or a dotted name, and return its name."""
         if isinstance(entry, types.ModuleType):
             name = entry.__name__
         elif callable(entry) and home_of(entry):

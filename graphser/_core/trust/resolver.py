@@ -4,18 +4,18 @@ import contextlib
 import importlib
 import sys
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from graphser._core.expansion import check_expansion_limit
 from graphser._core.names import MISSING, enclosing_parts, follow_name, is_obtainable
-from graphser._core.trust import table as trusted
-from graphser._core.trust.grants import Trust, defining_name
+from graphser._core.trust.grants import Grants, defining_name
+from graphser._core.trust.table import CALLABLE_NAMES, TRUSTED_NAMES, untrusted
 from graphser.errors import FormatError, RestoreError, Unresolved, UntrustedError, suggest
 from graphser.graph import Name
 
 # Refused whatever is trusted: a file never unpickles, nor runs text as code.
-NEVER = Trust(
+NEVER = Grants(
     [
         *("pickle", "_pickle", "marshal", "dill", "cloudpickle", "joblib.numpy_pickle", "shelve"),
         *("builtins.eval", "builtins.exec", "builtins.compile"),
@@ -25,49 +25,43 @@ NEVER = Trust(
 
 
 class Resolver:
-    def __init__(self, trust: Any = (), rename: Mapping[Any, Any] | None = None) -> None:
-        self.trust = Trust(trust)
-        self._live: Mapping[Name, Any] = {}
-        self._resolved: dict[tuple[str, str], Any] = {}
+    """Resolves the names of one load. Each method takes a name as the file has it, before `rename=`."""
+
+    def __init__(self, trust: Any = (), rename: Any = None, live: Mapping[Name, Any] | None = None) -> None:
+        """Take the options `trust` and `rename`. Names in `live` are this process's own, and trusted."""
         if not isinstance(rename, Mapping | None):
             raise RestoreError('rename takes a dict, such as {"old.module.Net": "new.module.Net"}.')
-        self._renames = {self._old(old): self._new(new) for old, new in (rename or {}).items()}
+        self._grants = Grants(trust)
+        self._live = live or {}
+        self._renames = {_old_name(old): self._new_name(new) for old, new in (rename or {}).items()}
+        self._resolved: dict[tuple[str, str], Any] = {}
 
-    def vouch_for(self, objects: Mapping[Name, Any]) -> None:
-        """These names were taken from live objects in this process, so they need no trust."""
-        self._live = objects
-
-    def audit(self, names: Iterable[Name], called: Iterable[Name]) -> None:
-        """Refuse, before anything is imported, unless every name is trusted."""
+    def audit(self, names: Collection[Name], called: Collection[Name]) -> None:
+        """Refuse, before anything is imported, unless every name is trusted for the file's use of it."""
         for old in self._renames:
-            if not any(Trust([old]).covers(name) for name in names):
+            if not any(Grants([old]).covers(name) for name in names):
                 raise RestoreError(f"rename: the file does not name {old!r}. {suggest(old, sorted(names))}")
-        groups = [
-            [self.renamed(name) for name in group if not self._is_live(name)] for group in (names, called)
-        ]
-        if never := sorted(name for name in {*groups[0]} - trusted.TRUSTED_NAMES if NEVER.covers(name)):
-            raise UntrustedError(f"The file names {', '.join(never)}. graphser never unpickles or runs text.")
-        if missing := [name for name in trusted.untrusted(*groups) if not self.trust.covers(name)]:
-            raise _untrusted(missing)
-        if dunders := sorted(name for name in groups[0] if "<" not in name and not is_obtainable(name)):
-            raise UntrustedError(f"The file names {dunders[0]}, but may not obtain a dunder attribute.")
-        for name in sorted(name for name in names if not self.is_stock(name) and "<" not in name):
-            with contextlib.suppress(Unresolved):  # what a package only imports is refused before any call
+        used = {self.renamed(name) for name in names if not self.is_live(name)}
+        to_call = {self.renamed(name) for name in called if not self.is_live(name)}
+        if refused := sorted(name for name in used - TRUSTED_NAMES if NEVER.covers(name)):
+            message = f"The file names {', '.join(refused)}. graphser never unpickles or runs text."
+            raise UntrustedError(message, names=refused)
+        if missing := [name for name in untrusted(used, to_call) if not self._grants.covers(name)]:
+            raise self._untrusted(missing)
+        if dunders := sorted(name for name in used if not _is_inner(name) and not is_obtainable(name)):
+            raise _dunder(dunders[0])
+        # A trusted package may only import a name. That is found out here, before anything is called.
+        for name in sorted(name for name in names if not self.is_stock(name) and not _is_inner(name)):
+            with contextlib.suppress(Unresolved):
                 self.resolve(name)
 
     def is_stock(self, name: Name) -> bool:
-        """Tell whether any file may use this name."""
-        return self.renamed(name) in trusted.TRUSTED_NAMES
+        """Tell whether a name is in the default table, so that any file may use it."""
+        return self.renamed(name) in TRUSTED_NAMES
 
-    def check_call(self, name: Name, args: Any) -> None:
-        """The default table's constructors get plain data, and nothing vast."""
-        if type(args) is not tuple:
-            raise FormatError(f"The file calls {name} with arguments that are not a tuple.")
-        if self.is_stock(name):
-            check_expansion_limit(args, f"an argument of {name}")
-            spelled = name == "fractions.Fraction" and {*map(type, args)} - {int}  # such as "1e999999999"
-            if spelled or any(map(callable, args)):
-                raise FormatError(f"The file calls {name} with arguments that no saved value has.")
+    def is_live(self, name: Name) -> bool:
+        """Tell whether a name was taken from an object in this process, as in `rebuild`."""
+        return name in self._live and self.renamed(name) is name
 
     def renamed(self, name: Name) -> Name:
         """Apply the longest matching entry of `rename`."""
@@ -77,62 +71,77 @@ class Resolver:
         if not matches:
             return name
         old = max(matches, key=len)
-        new, rest = self._renames[old], name[len(old) :]
+        new = self._renames[old]
+        rest = name[len(old) :]
         if isinstance(new, Name):
             return Name(new.module, new.qualname + rest)
         module, *qualname = (new + rest).rsplit(".", name.qualname.count(".") + 1)
         return Name(module, ".".join(qualname))
 
     def resolve(self, name: Name) -> Any:
+        """Return the class, function or constant that a name stands for."""
         key = name.module, name.qualname
         if key not in self._resolved:
-            if self._is_live(name):
+            if self.is_live(name):
                 return self._live[name]
             new = self.renamed(name)
             if not is_obtainable(new):
-                raise UntrustedError(f"The file names {new}, but may not obtain a dunder attribute.")
-            self._resolved[key] = self._find(new, new.qualname.split("."))
+                raise _dunder(new)
+            self._resolved[key] = self._find(name, new.qualname.split("."))
         return self._resolved[key]
 
     def resolve_callable(self, name: Name) -> Any:
         """Resolve a name that the file is about to call."""
         new = self.renamed(name)
-        if not (self._is_live(name) or new in trusted.CALLABLE_NAMES or self.trust.covers(new)):
-            raise _untrusted([new])
+        if not (self.is_live(name) or new in CALLABLE_NAMES or self._grants.covers(new)):
+            raise self._untrusted([new])
         return self.resolve(name)
 
     def resolve_enclosing(self, name: Name) -> Any:
         """Resolve the function or class in which an inner function is defined."""
-        if self._is_live(name):
+        if self.is_live(name):
             return self._live[name]
         new = self.renamed(name)
         if not is_obtainable(Name(new.module, "")):
-            raise UntrustedError(f"The file names {new}, but may not import a dunder module.")
-        return self._find(new, enclosing_parts(new.qualname))
+            raise UntrustedError(f"The file names {new}, but may not import a dunder module.", names=[new])
+        return self._find(name, enclosing_parts(new.qualname))
 
-    def _is_live(self, name: Name) -> bool:
-        return name in self._live and self.renamed(name) is name
+    def check_call(self, name: Name, args: Any) -> None:
+        """Check the arguments of a call. The default table's callables get plain data, and nothing vast."""
+        if type(args) is not tuple:
+            raise FormatError(f"The file calls {name} with arguments that are not a tuple.")
+        if self.is_stock(name):
+            check_expansion_limit(args, f"an argument of {name}")
+            is_text_fraction = name == "fractions.Fraction" and {*map(type, args)} - {int}  # "1e999999999"
+            if is_text_fraction or any(map(callable, args)):
+                raise FormatError(f"The file calls {name} with arguments that no saved value has.")
 
-    def _find(self, name: Name, parts: list[str]) -> Any:
-        reviewed, listed = name in trusted.TRUSTED_NAMES, name in self.trust.names
-        if not reviewed and (NEVER.covers(name) or not self.trust.covers(name)):
-            raise _untrusted([name])
-        found = self._look_up(name, parts)
+    def _find(self, saved: Name, parts: list[str]) -> Any:
+        """Follow `parts` from the module of a name, checking the trust of both the name and the result."""
+        name = self.renamed(saved)
+        is_stock = name in TRUSTED_NAMES
+        if not is_stock and (NEVER.covers(name) or not self._grants.covers(name)):
+            raise self._untrusted([name])
+        found = self._look_up(saved, parts)
         if found is MISSING or isinstance(found, types.ModuleType):
-            raise _moved(name, f"{name.module} has no {'.'.join(parts)}")
-        if reviewed:
+            class_exists = len(parts) > 1 and isinstance(self._look_up(saved, parts[:1]), type)
+            raise _not_found(saved, name, f"{name.module} has no {'.'.join(parts)}", class_exists)
+        if is_stock:
             return found
         home = defining_name(found.fget if isinstance(found, property) else found)
-        if NEVER.covers(home) or not (listed or self.trust.covers(home)):
+        if NEVER.covers(home) or not (name in self._grants.names or self._grants.covers(home)):
             raise UntrustedError(
                 f"The file names {name}, which {name.module} only imports: it is {home}. "
-                f"If you trust the file with that, add {home!r} to trust."
+                f"If you trust the file with that, add {home!r} to trust.",
+                names=[home],
             )
         return found
 
-    def _look_up(self, name: Name, parts: list[str]) -> Any:
-        for count in range(len(parts), 0, -1) if self.trust.objects else ():
-            given = self.trust.objects.get(".".join([name.module, *parts[:count]]))
+    def _look_up(self, saved: Name, parts: list[str]) -> Any:
+        """Look among the objects that the caller gave, then among the imported modules, and then import."""
+        name = self.renamed(saved)
+        for count in range(len(parts), 0, -1) if self._grants.objects else ():
+            given = self._grants.objects.get(".".join([name.module, *parts[:count]]))
             if given is not None and (count == len(parts) or isinstance(given, type)):
                 return follow_name(given, parts[count:])
         if parts and (found := follow_name(sys.modules.get(name.module), parts)) is not MISSING:
@@ -140,35 +149,54 @@ class Resolver:
         try:
             return follow_name(importlib.import_module(name.module), parts)
         except Exception as error:
-            raise _moved(name, f"importing {name.module} failed with {error!r}") from error
+            raise _not_found(saved, name, f"importing {name.module} failed with {error!r}", False) from error
 
-    def _old(self, old: Any) -> str:
-        if not isinstance(old, str):
-            raise RestoreError(f"The keys of rename are the dotted names that the file holds, not {old!r}.")
-        return old
-
-    def _new(self, new: Any) -> str:
-        """Who hands over a class or a function trusts it."""
+    def _new_name(self, new: Any) -> str:
+        """Check a value of `rename`. Who hands over a class or a function trusts it."""
         if isinstance(new, types.ModuleType):
             return new.__name__
         if isinstance(new, str):
             return str(new)
         if not callable(new):
             raise RestoreError(f"rename maps to a dotted name, a class or a function, not to {new!r}.")
-        name = self.trust.add(new)
+        name = self._grants.add(new)
         return name if isinstance(name, Name) else Name(*name.rsplit(".", 1))
 
+    def _untrusted(self, names: list[str]) -> UntrustedError:
+        condition = (
+            "If you trust them, then beside what you trust already,"
+            if self._grants.names
+            else "If you trust them,"
+        )
+        return UntrustedError(
+            f"The file uses names that are not trusted by default: {', '.join(names)}.\n"
+            f"Loading imports them and may call them. {condition} pass trust={list(map(str, names))!r}",
+            names=names,
+        )
 
-def _untrusted(names: list[str]) -> UntrustedError:
-    return UntrustedError(
-        f"The file uses names that are not trusted by default: {', '.join(names)}.\n"
-        f"Loading imports them and may call them. If you trust them, pass trust={list(map(str, names))!r}"
-    )
+
+def _old_name(old: Any) -> str:
+    if not isinstance(old, str):
+        raise RestoreError(f"The keys of rename are the dotted names that the file holds, not {old!r}.")
+    return old
 
 
-def _moved(name: Name, reason: str) -> Unresolved:
-    known = ".".join([name.module, name.qualname.partition(".")[0]])
+def _is_inner(name: str) -> bool:
+    """Tell a name such as `Net.__init__.<locals>.<lambda>`, which is not looked up as it stands."""
+    return "<" in name
+
+
+def _dunder(name: str) -> UntrustedError:
+    return UntrustedError(f"The file names {name}, but may not obtain a dunder attribute.", names=[name])
+
+
+def _not_found(saved: Name, sought: Name, reason: str, class_exists: bool) -> Unresolved:
+    """The advice goes by the file's own name, since that is what the keys of `rename` are."""
+    if class_exists and not _is_inner(saved):  # so one of its methods is gone
+        old, new = str(saved), f"{sought.rpartition('.')[0]}.new_name"
+    else:
+        outermost = saved.qualname.partition(".")[0]
+        old, new = f"{saved.module}.{outermost}", f"new.module.{outermost}"
     return Unresolved(
-        f"Cannot find {name}: {reason}. Install or define it; if it has moved, pass "
-        f"rename={{{known!r}: 'new.module.{known.rpartition('.')[2]}'}}."
+        f"Cannot find {sought}: {reason}. Install or define it; if it has moved, pass rename={ {old: new}!r}."
     )

@@ -4,34 +4,32 @@ Only the classes of a live model and those in the default table are imported and
 """
 
 import contextlib
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _WrappedHook
-from torch.utils.hooks import RemovableHandle
 
 from graphser._core import (
     NON_PERSISTENT,
     RECORDING,
     Budget,
     Decoder,
-    Likeness,
     OverBudget,
     Placement,
     Resolver,
     Sandbox,
     TensorStore,
+    TensorWrites,
     blank_state,
+    meta_shapes,
 )
 from graphser.errors import FormatError, GraphserError, Unresolved
 from graphser.graph import Graph, Name, TensorRef, Term
-from graphser.graph.blocks import META
+from graphser.graph.entries import entry_of
 from graphser.graph.graph import owned
 from graphser.rules import INCIDENTAL, Call, rules_for
-from graphser.views.reading import entry
+from graphser.views.code.likeness import is_alike
 
 
 class Unknown(nn.Module):
@@ -44,7 +42,7 @@ def identity(term: Term) -> tuple[type, Term]:
 
 
 def hidden_buffers(graph: Graph, name: str) -> tuple[Term, ...]:
-    return entry(graph, graph.nodes[name].attributes.get(NON_PERSISTENT))[1:]
+    return entry_of(graph, graph.nodes[name].attributes.get(NON_PERSISTENT))[1:]
 
 
 def is_finished_by_load(cls: type | None) -> bool:
@@ -62,11 +60,11 @@ class Simulation:
         self.tensors: dict[tuple[type, Term], Tensor] = {}  # parameters and buffers, by `identity`
         self.claimed: set[int] = set()  # the modules and tensors that stand for something saved
         self.used_stand_ins = False
+        self.writes = TensorWrites()
         self._alive: list[Any] = []
-        self._names = Resolver()
-        self._names.vouch_for(graph.live)
+        self._names = Resolver(live=graph.live)
         budget = Budget(sum(block.nbytes for block in graph.blocks), len(graph.nodes) + len(graph.blocks))
-        self._sandbox = Sandbox(budget, meta=any(spec.block == META for spec in graph.tensors))
+        self._sandbox = Sandbox(budget, self.writes, meta_shapes(graph))
         # Constructors may change their arguments, so they get a copy of their own.
         self.arguments, self.saved = self._decoder(), self._decoder()
         self._state_dict = {
@@ -126,7 +124,9 @@ class Simulation:
         try:
             args, kwargs = self.arguments.decode(node.args), self.arguments.decode(keywords)
             module: Any = object.__new__(cls)
-            self._sandbox.construct(module, Call(args, kwargs), stock=True, chosen=bool(self.graph.live))
+            self._sandbox.construct(
+                module, Call(args, kwargs), seed=name, budgeted=not self.graph.live, result_is_kept=True
+            )
         except (FormatError, OverBudget, RecursionError):
             raise
         except Exception:  # as at load, it gives way to assembly
@@ -153,38 +153,8 @@ class Simulation:
 
     def matches(self, term: Term, value: Any) -> bool:
         try:
-            return _Sameness(unique=self.claimed, exact=True)(value, self.saved.decode(term))
+            return is_alike(value, self.saved.decode(term), self.claimed, self.writes.apply)
         except FormatError:
             raise
         except GraphserError:
             return False
-
-
-class _Sameness(Likeness):
-    """Errs towards difference, which at worst costs a needless statement."""
-
-    def _same(self, a: Any, b: Any, assumed: set[tuple[int, int]]) -> bool:
-        if a is b:
-            return True
-        if type(a) is not type(b) or id(a) in self._unique:
-            return False
-        if isinstance(a, RemovableHandle):
-            return True
-        if isinstance(
-            a, _WrappedHook
-        ):  # it also copies the function's name and docstring, but not when loaded
-            return self._same((a.hook, a.with_module), (b.hook, b.with_module), assumed)
-        if isinstance(a, weakref.ref):
-            return a() is b()
-        if isinstance(a, Tensor):
-            by_chance = not a.is_floating_point() and a.numel() <= 64  # a small random mask, say
-            if by_chance or a.requires_grad != b.requires_grad:
-                return False
-        elif (
-            hasattr(a, "dtype")
-            and a.dtype != getattr(b, "dtype", None)
-            or type(a).__eq__ is object.__eq__
-            and not hasattr(a, "__dict__")
-        ):
-            return False
-        return super()._same(a, b, assumed)

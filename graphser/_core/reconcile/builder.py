@@ -1,0 +1,261 @@
+"""Runs a node's constructor, after those of its arguments, and pairs the children it makes with nodes."""
+
+import contextlib
+import math
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphser._core.calls import omitted_parameters, with_changes
+from graphser._core.capture.argument_snapshot import ArgumentSnapshot
+from graphser._core.capture.describing import Describer, same_value
+from graphser._core.capture.watching import watching
+from graphser._core.reconcile.budget import Budget, OverBudget
+from graphser._core.reconcile.read_once import ArgumentStore, ReadOnce
+from graphser._core.reconcile.sandbox import Sandbox, meta_shapes
+from graphser._core.reconcile.survey import Reason, Work, without_call
+from graphser._core.reconcile.writes import TensorWrites
+from graphser._core.registry import Call, rules_for
+from graphser._core.restore.assemble import fill
+from graphser._core.restore.plan import Plan
+from graphser._core.restore.recordings import saved_defaults
+from graphser._core.state import blank_state, members_restored, modules_in, set_state
+from graphser._core.values.decoder import Decoder
+from graphser.errors import GraphserError, RestoreError, Unresolved
+
+
+class Resources:
+    """What all the runs of one load share."""
+
+    def __init__(self, plan: Plan, work: Work) -> None:
+        graph = plan.graph
+        self.plan = plan
+        self.work = work
+        self.source = ReadOnce(graph.source)
+        self.writes = TensorWrites()
+        self.seed = torch.initial_seed()
+        self.file_bytes = sum(block.nbytes for block in graph.blocks)
+        self.file_items = len(graph.nodes) + len(graph.blocks)
+        self.given_modules = modules_in([plan.changes(name) for name in plan.overrides])
+        self.meta_shapes = set() if plan.overrides else meta_shapes(graph)
+        self.result_is_kept = any(reasons != {Reason.SIDE_EFFECTS} for reasons in work.reasons.values())
+
+    def is_compared(self, name: str) -> bool:
+        """Tell whether `override=` bears on a node's call."""
+        return name in self.plan.overrides or Reason.TAKES_OVERRIDDEN in self.work.reasons.get(name, ())
+
+
+class Variant(NamedTuple):
+    """How an extra run, whose work is only compared, differs from the main one."""
+
+    saved_calls: bool = False  # it leaves out all of `override=`
+    without: tuple[str, str] | None = None  # it leaves out this node's override of this argument
+    other_seed: bool = False
+    other_stand_ins: bool = False
+
+
+class Builder:
+    """One run of constructors. It has its own instances, and its own copies of their arguments."""
+
+    def __init__(self, resources: Resources, variant: Variant | None = None) -> None:
+        """Without a `variant` it is the main run, from which the patches are taken."""
+        self.resources = resources
+        self.plan = resources.plan
+        self.is_main = variant is None
+        self.variant = variant or Variant()
+        self.instances: dict[str, Any] = {}  # those that this run created, to construct or to fill them
+        self.modules: dict[str, Any] = {}  # those, once they are whole, and the children paired with nodes
+        self.makers: dict[str, str] = {}  # for each node that a constructor made: whose constructor
+        self.parents: dict[str, str] = {}  # for each paired child
+        self.saved_calls: dict[str, ArgumentSnapshot] = {}  # of the overridden nodes
+        self.failures: dict[str, str] = {}
+        self.used_stand_ins = False
+        self._requested: list[str] = []
+        self._with_unbuilt_arguments: set[str] = set()
+        self._paired: set[int] = {id(module) for module in resources.given_modules}
+        self._budget = Budget(resources.file_bytes, resources.file_items)
+        self._sandbox = Sandbox(self._budget, resources.writes, resources.meta_shapes)
+        self._tensors = ArgumentStore(self.plan.graph, resources.source, self._stand_in)
+        self._decoder = Decoder(self.plan.graph, self.plan.names, self._tensors, self._argument)
+
+    def build(self, name: str) -> None:
+        """Run a node's constructor, unless this run has the node already."""
+        self._requested.append(name)
+        if name not in self.modules:
+            self._construct(name)
+
+    def run_again(self) -> "Builder":
+        """Repeat this run, with other values for any stand-ins."""
+        again = Builder(self.resources, self.variant._replace(other_stand_ins=True))
+        with members_restored(self.resources.given_modules):
+            for name in self._requested:
+                again.build(name)
+        return again
+
+    def describer(self, *, parameter_values: bool = False) -> Describer:
+        held = {name: self.modules[name] for name in self.plan.held if name in self.modules}
+        return Describer(held, self.resources.given_modules, self.resources.writes.apply, parameter_values)
+
+    def _saved_call(self, name: str) -> Call:
+        """Decode a node's call. A default that has changed since is passed as it was."""
+        node = self.plan.graph.nodes[name]
+        if node.origin == "assembled":
+            return self._infer_call(name)
+        decoder = self._decoder
+        if self._only_stores_modules(name) and not decoder.depth:
+            decoder = Decoder(decoder.graph, decoder.names, self._tensors, self._unbuilt_argument)
+            self._with_unbuilt_arguments.add(name)
+        call = Call(decoder.decode(node.args), decoder.decode(node.kwargs))
+        return Call(call.args, call.kwargs | self._changed_defaults(name))
+
+    def _construct(self, name: str) -> None:
+        obj = self.modules[name] = self._instance(name)
+        try:
+            self._call_constructor(name, obj)
+        except Exception as error:
+            self._fall_back_to_filling(name, error)
+        else:
+            self.makers[name] = name
+            self._pair_children(name)
+
+    def _call_constructor(self, name: str, obj: Any) -> None:
+        call = self._saved_call(name)
+        is_overridden = name in self.plan.overrides
+        if is_overridden:
+            changes = self._changes(name, call)
+            self.saved_calls[name] = ArgumentSnapshot(tuple(with_changes(type(obj), call, {})))
+            call = with_changes(type(obj), call, changes)
+        # Under an override the children get other calls, which a later save has to know.
+        records = is_overridden and self.is_main and self.plan.graph.nodes[name].origin == "recorded"
+        with watching(lambda module: None) if records else contextlib.nullcontext():
+            self._sandbox.construct(
+                obj,
+                call,
+                seed=(self.resources.seed, self.variant.other_seed, name),
+                budgeted=not is_overridden,
+                result_is_kept=self.resources.result_is_kept,
+            )
+
+    def _changes(self, name: str, call: Call) -> dict[str, Any]:
+        """Return the part of a node's override that applies to this run."""
+        changes = self.plan.changes(name)
+        if self.variant.saved_calls:  # which would fail without the arguments that the class has come to need
+            omitted = omitted_parameters(self.plan.class_of(name), call)
+            return {key: value for key, value in changes.items() if omitted.get(key) is Parameter.empty}
+        return {key: value for key, value in changes.items() if (name, key) != self.variant.without}
+
+    def _fall_back_to_filling(self, name: str, error: Exception) -> None:
+        """Go on without a constructor that has failed, unless that would hide a mistake or an attack."""
+        cls = self.plan.graph.nodes[name].cls
+        if isinstance(error, OverBudget | MemoryError) and self.plan.is_stock(name):
+            raise RestoreError(
+                f"Refused to construct {cls} for the node {name!r}: {error or 'it is too large'}. "
+                "The file is damaged, or made to exhaust memory."
+            ) from error
+        if isinstance(error, GraphserError) and not isinstance(error, OverBudget | Unresolved):
+            raise error
+        if name in self.plan.overrides and self.variant.without is None and not self.variant.other_stand_ins:
+            raise RestoreError(f"override: {cls} failed for the node {name!r} with {error!r}.") from error
+        self.failures[name] = repr(error)
+        self._fill(name)
+
+    def _pair_children(self, maker: str) -> None:
+        """Take the children that a constructor made, at any depth, for the nodes in their places."""
+        parents = [maker]
+        for parent in parents:
+            node = self.plan.graph.nodes[parent]
+            for key, child in vars(self.modules[parent]).get("_modules", {}).items():
+                pointer = node.children.get(key)
+                if pointer and key not in node.deleted and self._stands_for(child, pointer.target_id, maker):
+                    name = pointer.target_id
+                    self.modules[name] = child
+                    self.makers[name] = maker
+                    self.parents[name] = parent
+                    self._paired.add(id(child))
+                    parents.append(name)
+
+    def _stands_for(self, child: Any, name: str, maker: str) -> bool:
+        """Tell whether a child that a constructor made is that node, or the node needs its own call."""
+        plan = self.plan
+        if child is None or id(child) in self._paired or name in self.instances or name in self.modules:
+            return False
+        if name in plan.overrides or rules_for(type(child)).stored_class is not plan.class_of(name):
+            return False
+        if maker in plan.overrides:
+            return True
+        if self.resources.is_compared(name):
+            return False
+        if self.resources.is_compared(maker):
+            return True
+        if self._changed_defaults(name):  # the parent's call has used today's
+            return False
+        # An inferred call does not know whether the user put another child there, whose own call does.
+        is_guess = plan.graph.nodes[maker].origin == "inferred" and plan.is_stock(maker)
+        return not is_guess or (plan.graph.nodes[name].origin == "assembled" and plan.is_stock(name))
+
+    def _changed_defaults(self, name: str) -> dict[str, Any]:
+        """Return the saved value of each default that applied to a call, and is now another or none."""
+        node = self.plan.graph.nodes[name]
+        if not node.defaults:
+            return {}
+        today = omitted_parameters(self.plan.class_of(name), Call(node.args, node.kwargs))
+        saved = saved_defaults(self.plan, node, self._decoder)
+        return {
+            key: value for key, value in saved.items() if key in today and not same_value(value, today[key])
+        }
+
+    def _infer_call(self, name: str) -> Call:
+        """Apply a library's rule to the attributes of a node that was saved without a call."""
+        cls = self.plan.class_of(name)
+        attributes = self.plan.graph.nodes[name].attributes
+        obj: Any = object.__new__(cls)
+        set_state(obj, cls, blank_state() | self._decoder.decode(attributes))
+        infer = rules_for(cls).infer
+        call = infer(obj) if infer else None
+        if call is None:
+            raise without_call(self.plan, name)
+        return call
+
+    # Arguments.
+
+    def _instance(self, name: str) -> Any:
+        if name not in self.instances:
+            self.instances[name] = object.__new__(self.plan.class_of(name))
+            self._paired.add(id(self.instances[name]))
+        return self.instances[name]
+
+    def _argument(self, name: str) -> Any:
+        """Return a node as a constructor may need it: constructed, or else filled with its saved state."""
+        if name not in self.modules:
+            has_call = self.plan.graph.nodes[name].origin != "assembled" or name in self.plan.overrides
+            self._decoder.nested(self._construct if has_call else self._fill, name)
+        elif name in self._with_unbuilt_arguments:  # a container, into which this constructor may look
+            self._with_unbuilt_arguments.remove(name)
+            self._decoder.decode(self.plan.graph.nodes[name].args)
+        return self.modules[name]
+
+    def _only_stores_modules(self, name: str) -> bool:
+        return rules_for(self.plan.class_of(name)).container and name not in self.plan.overrides
+
+    def _unbuilt_argument(self, name: str) -> Any:
+        """Return a node for a container, which does not mind if it is still empty."""
+        if name in self.modules or not self.plan.graph.nodes[name].held:
+            return self._argument(name)
+        return self._instance(name)
+
+    def _fill(self, name: str) -> None:
+        obj = self.modules[name] = self._instance(name)
+        with contextlib.suppress(Unresolved):  # then the constructor that needs it fails in turn
+            fill(obj, self.plan.class_of(name), self.plan.graph.nodes[name], self._decoder)
+
+    def _stand_in(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Make a tensor in place of an argument that the file holds only the shape of."""
+        self.used_stand_ins = True
+        self._budget.charge(math.prod(shape) * dtype.itemsize)
+        if not self.variant.other_stand_ins:
+            return torch.ones(shape, dtype=dtype, device="cpu")
+        # Values of either sign and none of them 1, so that whatever depends on them comes out otherwise.
+        values = torch.rand(shape, generator=torch.Generator(), device="cpu")
+        return (values * 7 - 5 if dtype.is_floating_point else (values * 4).floor() * 2).to(dtype)

@@ -1,0 +1,233 @@
+"""Step 5 of a load: apply what was kept of the constructors' work to the assembled model."""
+
+import weakref
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphser._core.reconcile.additions import is_skipped
+from graphser._core.restore.assemble import Model
+from graphser._core.restore.made import ConstructorPatch, Made, TensorSettings
+from graphser._core.state import (
+    TABLES,
+    Member,
+    Place,
+    State,
+    descendants,
+    is_hook_table,
+    join_path,
+    members,
+    modules_in,
+    move_after,
+    put_member,
+    remove_member,
+)
+from graphser.errors import RestoreError
+
+
+def apply_patches(model: Model, made: Made) -> None:
+    if not made.patches:
+        return
+    patcher = _Patcher(model, made)
+    for name in reversed(model.plan.held):
+        if name in made.patches:
+            patcher.apply(name, made.patches[name])
+    _connect_hook_handles(model, made)
+
+
+class _Patcher:
+    def __init__(self, model: Model, made: Made) -> None:
+        self._model = model
+        self._made = made
+        self._plan = model.plan
+        self._nodes = {id(instance) for instance in model.instances.values()}
+        # The ids of the tensors that have their values, their device and their dtype already.
+        decoded = [*model.tensors.made.values(), *model.decoder.memo.values()]
+        self._settled = {id(value) for value in decoded} | made.borrowed.keys()
+        self._converted: dict[int, Tensor] = {}  # by the id of the constructor's, so that ties hold
+
+    def apply(self, name: str, patch: ConstructorPatch) -> None:
+        obj = self._model.instances[name]
+        state = vars(obj)
+        dtype = self._plan.placement.dtype or _dtype_of(obj)
+        saved_places = members(state)
+        for member in saved_places.keys() & patch.removed:
+            remove_member(state, saved_places.pop(member))
+
+        # Members are taken in the constructor's order, and each new one is put after the one before it.
+        # A `Sequential` runs its layers in that order, and any module its hooks.
+        last_keys: dict[str, Any] = {}  # by table
+        for member in patch.order:
+            saved_place = saved_places.get(member)
+            if member in patch.replaced:
+                place: Place | None = self._replace(name, member, patch, saved_place, dtype)
+            elif member in patch.added:
+                place = self._add(name, member, patch.added[member], dtype)
+            else:
+                place = saved_place
+            if place and place.table:
+                if place != saved_place or member in patch.moved:
+                    move_after(state[place.table], place.key, last_keys.get(place.table))
+                last_keys[place.table] = place.key
+
+        for member in saved_places.keys() & patch.settings.keys():
+            _apply_settings(saved_places[member].get(state), patch.settings[member])
+        if patch.training is not None:
+            state["training"] = patch.training
+
+    def _add(self, name: str, member: str, new: Member, dtype: torch.dtype | None) -> Place | None:
+        """Add a member that the file lacks. Return where it lies, or None if it is left out."""
+        if not self._may_add(name, member, new.value):
+            return None
+        state = vars(self._model.instances[name])
+        put_member(state, new._replace(value=self._fit(new.value, dtype, state)))
+        return new.place
+
+    def _replace(
+        self,
+        name: str,
+        member: str,
+        patch: ConstructorPatch,
+        saved_place: Place | None,
+        dtype: torch.dtype | None,
+    ) -> Place:
+        """Put what an override has made in place of the saved member, if there is one. Return where it lies."""
+        state = vars(self._model.instances[name])
+        new = patch.replaced[member]
+        saved = saved_place.get(state) if saved_place else None
+        value = self._fit(new.value, dtype, state)
+        if (
+            isinstance(saved, nn.Parameter)
+            and isinstance(value, nn.Parameter)
+            and id(value) not in self._settled
+        ):
+            value.requires_grad = saved.requires_grad  # what was frozen stays so
+        self._carry_over(name, member, saved, value, new.place)
+        _keep_added_items(saved, value, patch.old_keys.get(member))
+        place = new.place
+        if saved_place and saved_place.table == place.table:
+            place = saved_place  # a hook keeps its id, which a saved handle may hold
+        elif saved_place:
+            remove_member(state, saved_place)
+        put_member(state, new._replace(place=place, value=value))
+        return place
+
+    def _may_add(self, name: str, member: str, value: Any) -> bool:
+        """A new parameter would be a random weight in a trained model, so it is an error."""
+        node = self._plan.graph.nodes[name]
+        tensors = self._without_values(join_path(name, member), value)
+        if missing := [path for path, tensor in tensors.items() if isinstance(tensor, nn.Parameter)]:
+            raise RestoreError(
+                f"{node.cls} now has parameters for which the file has no values: {', '.join(missing)}. "
+                "Load it with the code that saved it; or build the new model, and fill it from "
+                "graphser.inspect(file).param_values()."
+            )
+        is_shifted = name in self._made.findings.renumbered and member.isdigit()
+        return not is_shifted or is_skipped(node, member)
+
+    def _carry_over(self, name: str, member: str, old: Any, new: Any, place: Place) -> None:
+        """Give a replacement the saved parameters whose name and shape fit, and note what stays new."""
+        path = join_path(name, member)
+        saved = _named_tensors(path, old) if type(old) is type(new) else {}
+        is_registered = place.table in TABLES or not isinstance(new, Tensor)
+        is_given = place.table == "_buffers" and member in self._plan.changes(name)
+        # A module that was shared and no longer is becomes an equal copy, with its buffers.
+        is_copy = isinstance(new, nn.Module) and self._is_shared_child(name, member)
+        for key, tensor in self._without_values(path, new).items():
+            if (is_copy or isinstance(tensor, nn.Parameter)) and _has_values_for(saved.get(key), tensor):
+                tensor.detach().copy_(saved[key].detach())
+            elif is_registered and not is_given:
+                self._made.findings.initialised.append(key)
+            self._settled.add(id(tensor))
+
+    def _is_shared_child(self, name: str, member: str) -> bool:
+        child = self._plan.graph.nodes[name].children.get(member)
+        return child is not None and child.target_id != join_path(name, member)
+
+    def _without_values(self, path: str, value: Any) -> dict[str, Tensor]:
+        return {
+            key: each for key, each in _named_tensors(path, value).items() if id(each) not in self._settled
+        }
+
+    def _fit(self, value: Any, dtype: torch.dtype | None, holder: State) -> Any:
+        """Give what is new the device, the dtype and the train or eval mode of the model around it."""
+        if isinstance(value, Tensor):
+            return self._convert(value, dtype)
+        for module in modules_in(value):
+            if id(module) not in self._nodes and id(module) not in self._made.borrowed:
+                module.training &= holder.get("training", True)
+                for table in (vars(module)["_parameters"], vars(module)["_buffers"]):
+                    table.update(
+                        {key: self._convert(each, dtype) for key, each in table.items() if each is not None}
+                    )
+        return value
+
+    def _convert(self, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+        """Move a tensor as `Module.to` would: a parameter in place, and any other as a copy."""
+        if id(tensor) in self._settled or not tensor.is_leaf:
+            return tensor
+        follows = dtype is not None and tensor.dtype == torch.get_default_dtype()
+        moved = tensor.data.to(self._plan.placement.device, dtype if follows else tensor.dtype)
+        if (moved.device, moved.dtype) == (tensor.device, tensor.dtype):
+            return tensor
+        if not isinstance(tensor, nn.Parameter):
+            return self._converted.setdefault(id(tensor), moved.requires_grad_(tensor.requires_grad))
+        if torch._has_compatible_shallow_copy_type(tensor, moved):
+            tensor.data = moved
+        else:
+            torch.utils.swap_tensors(tensor, Tensor._make_subclass(type(tensor), moved, tensor.requires_grad))
+        return tensor
+
+
+def _apply_settings(tensor: Any, settings: TensorSettings) -> None:
+    if not isinstance(tensor, Tensor):  # the user has put something else there
+        return
+    if settings.dtype is not None:
+        tensor.data = tensor.data.to(settings.dtype)
+    if settings.requires_grad is not None:
+        tensor.requires_grad = settings.requires_grad
+
+
+def _keep_added_items(saved: Any, new: Any, old_keys: set[Any] | None) -> None:
+    """Keep what was put into a dict after its construction, such as a prior that the user registered."""
+    if old_keys is not None and {type(saved), type(new)} <= {dict, OrderedDict}:
+        new.update({key: item for key, item in saved.items() if key not in old_keys and key not in new})
+
+
+def _has_values_for(saved: Tensor | None, new: Tensor) -> bool:
+    if saved is None or saved.is_meta or any(map(nn.parameter.is_lazy, (saved, new))):
+        return False
+    return saved.shape == new.shape
+
+
+def _named_tensors(path: str, value: Any) -> dict[str, Tensor]:
+    """Return the tensors of a member by path. A plain list or dict may hold layers too."""
+    if isinstance(value, Tensor):
+        return {path: value}
+    if isinstance(value, nn.Module):
+        return dict([*value.named_parameters(path), *value.named_buffers(path)])
+    found: dict[str, Tensor] = {}
+    for number, module in enumerate(modules_in(value)):
+        for key, tensor in module.named_parameters(path, recurse=False):
+            found[key if key not in found else f"{key} ({number})"] = tensor
+    return found
+
+
+def _dtype_of(obj: Any) -> torch.dtype | None:
+    """Return the dtype of a module's first floating-point parameter."""
+    modules = descendants(obj) if isinstance(obj, nn.Module) else ()
+    parameters = (parameter for module in modules for parameter in module.parameters(recurse=False))
+    return next((parameter.dtype for parameter in parameters if parameter.is_floating_point()), None)
+
+
+def _connect_hook_handles(model: Model, made: Made) -> None:
+    """Point the handles of new hooks at the model's tables, in place of those that the constructor filled."""
+    states = [vars(instance) for instance in model.instances.values()] if made.hook_handles else []
+    tables = [
+        value for state in states for key, value in state.items() if is_hook_table(key, value) and value
+    ]
+    for handle in made.hook_handles:
+        if holders := [weakref.ref(table) for table in tables if handle.id in table]:
+            handle.hooks_dict_ref, handle.extra_dict_ref = holders[0], tuple(holders[1:])

@@ -1,0 +1,105 @@
+"""Step 6 of a load: set properties, give modules their recordings back, and run the libraries' rules."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from graphser._core.capture.describing import same_value
+from graphser._core.code.packages import is_stock_class
+from graphser._core.expansion import check_expansion_limit, check_fully_stored, is_flat
+from graphser._core.registry import rules_for
+from graphser._core.restore.assemble import Model
+from graphser._core.restore.made import Made
+from graphser._core.restore.recordings import restore_recordings
+from graphser._core.state import BLANK, join_path
+from graphser.errors import RestoreError
+
+_RULES_OF_EVERY_MODULE = rules_for(nn.Module).on_load
+
+
+class Restored(NamedTuple):
+    """A loaded object, with what the options that change it need to know."""
+
+    root: Any
+    tops: dict[str, Any]  # the outermost modules and optimizers, by name
+    prefix: str  # the key that `only=` gave, which patterns may leave out
+    saved_parameters: dict[str, Any]  # by path; only after an override, which may have replaced some
+
+
+def finish(model: Model, made: Made) -> Restored:
+    plan = model.plan
+    _set_properties(model, made)
+    root = model.decoder.decode(plan.part.root)
+    restore_recordings(model, made)
+    for name in reversed(plan.held):
+        _run_on_load_rules(model.instances[name])
+    for obj in model.decoder.objects:
+        _run_on_load_rules(obj)
+    return Restored(root, _tops(model), plan.prefix, _saved_parameters(model) if plan.overrides else {})
+
+
+def _set_properties(model: Model, made: Made) -> None:
+    """Pass each attribute through the property or slot that its class now has for it, if it has one."""
+    plan = model.plan
+    may_have_some = {name for name in plan.classes if name in plan.upgraded or not plan.names.is_stock(name)}
+    for name in plan.held if may_have_some else ():
+        node = plan.graph.nodes[name]
+        if node.cls not in may_have_some:
+            continue
+        obj = model.instances[name]
+        state = vars(obj)
+        for key in list(state) if name in made.patches else node.attributes:
+            has_setter = hasattr(getattr(type(obj), key, None), "__set__")
+            if has_setter and key in state and key not in node.shadowed:
+                _set_property(obj, key, state.pop(key), join_path(name, key))
+
+
+def _set_property(obj: Any, key: str, value: Any, path: str) -> None:
+    descriptor = getattr(type(obj), key)
+    check_expansion_limit(value, f"the property {key!r}")
+    if isinstance(value, Tensor) and not value.is_meta:
+        check_fully_stored(value, f"the property {key!r}")
+    if not isinstance(descriptor, property) or descriptor.fset:
+        descriptor.__set__(obj, value)
+        return
+    computed = getattr(obj, key)
+    if not same_value(computed, value):
+        raise RestoreError(
+            f"{path} was saved as {value!r}, but is now a read-only property that gives {computed!r}. "
+            "Give it a setter, or load the file with the code that saved it."
+        )
+
+
+def _run_on_load_rules(obj: Any) -> None:
+    rules = rules_for(type(obj)).on_load
+    # A class's own rules go through its attributes, which for a stock class any file may choose.
+    if rules and rules != _RULES_OF_EVERY_MODULE:
+        state = getattr(obj, "__dict__", {})
+        nested = [state[key] for key in state.keys() - BLANK.keys() if not is_flat(state[key])]
+        if nested and is_stock_class(type(obj)):
+            check_expansion_limit(nested, f"the state of {type(obj).__name__}")
+    for rule in rules:
+        rule(obj)
+
+
+def _tops(model: Model) -> dict[str, Any]:
+    """Return the nodes that are not named after a parent."""
+    tops = {}
+    named_after_parent = set()
+    for name in model.plan.held:
+        if name not in named_after_parent:
+            tops[name] = model.instances[name]
+        prefix = f"{name}." if name else ""
+        for key, child in model.plan.graph.nodes[name].children.items():
+            if child is not None and child.target_id == prefix + key:
+                named_after_parent.add(child.target_id)
+    return tops
+
+
+def _saved_parameters(model: Model) -> dict[str, Any]:
+    return {
+        join_path(name, key): model.decoder.decode(term)
+        for name in model.plan.held
+        for key, term in model.plan.graph.nodes[name].parameters.items()
+        if term is not None
+    }

@@ -1,0 +1,84 @@
+"""What `construct` hands to the later steps of a load. In an ordinary load all of it is empty."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from graphser._core.registry import Call
+from graphser._core.state import Member
+from graphser.graph import Source
+
+
+class TensorSettings(NamedTuple):
+    """New settings for a tensor that keeps its saved values. None leaves one as it was saved."""
+
+    dtype: torch.dtype | None
+    requires_grad: bool | None
+
+
+@dataclass
+class ConstructorPatch:
+    """How one node is to differ from its saved state. Members go by the names of `state.members`."""
+
+    order: list[str]  # all that the constructor made, so that new members get their place
+
+    # Members that the file lacks, because the code is new or `skip=` left them out.
+    added: dict[str, Member] = field(default_factory=dict)
+    # Attributes whose saved value names code that is gone, with what the constructor now puts there.
+    fallbacks: dict[str, Any] = field(default_factory=dict)
+
+    # The effects of `override=`.
+    replaced: dict[str, Member] = field(default_factory=dict)
+    removed: list[str] = field(default_factory=list)
+    moved: list[str] = field(default_factory=list)  # children and hooks that now come in another order
+    settings: dict[str, TensorSettings] = field(default_factory=dict)
+    training: bool | None = None
+    old_keys: dict[str, set[Any]] = field(default_factory=dict)  # of a replaced dict, under the saved call
+
+    def values(self) -> list[Any]:
+        """List what the patch keeps of the constructor's work."""
+        members = [*self.added.values(), *self.replaced.values()]
+        return [*(member.value for member in members), *self.fallbacks.values()]
+
+    def follows_override(self) -> bool:
+        return bool(self.replaced or self.removed or self.moved or self.settings) or self.training is not None
+
+
+class MemberOf(NamedTuple):
+    node: str
+    member: str
+
+
+@dataclass
+class Findings:
+    """What the user is to be warned of."""
+
+    added: list[MemberOf] = field(default_factory=list)  # by changed code
+    discarded: list[MemberOf] = field(default_factory=list)  # made by code that seems unchanged
+    renumbered: list[str] = field(default_factory=list)  # containers whose new layers were left out
+    fallbacks: dict[str, str] = field(default_factory=dict)  # by path: why the saved value was not used
+    failures: dict[str, str] = field(default_factory=dict)  # by node: what its constructor raised
+
+    without_effect: list[str] = field(default_factory=list)  # a sentence for each such override
+    undecided: list[MemberOf] = field(default_factory=list)  # random, and perhaps changed by an override
+    initialised: list[str] = field(default_factory=list)  # tensors that an override left without values
+
+
+@dataclass
+class Made:
+    source: Source  # of the tensors; it does not read again what a constructor's arguments have read
+    constructed: set[str] = field(default_factory=set)  # the nodes that a constructor made
+    patches: dict[str, ConstructorPatch] = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)
+
+    # A patch may refer to modules and tensors that constructors made, so these very objects get the
+    # saved state. Any other node gets a blank instance.
+    instances: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[int, Tensor] = field(default_factory=dict)  # by their number in the graph
+
+    borrowed: dict[int, Any] = field(default_factory=dict)  # by id: globals, and the caller's own modules
+    hook_handles: list[RemovableHandle] = field(default_factory=list)  # those that patches hold
+    calls: dict[str, Call | None] = field(default_factory=dict)  # of children, as an override made them

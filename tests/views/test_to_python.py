@@ -1,0 +1,210 @@
+"""The source is run, the weights are loaded into the result, and that is compared with the original."""
+
+import contextlib
+import io
+import sys
+
+import catalogue_gpytorch
+import catalogue_torch
+import gpytorch
+import pytest
+import torch
+import zoo
+from helpers import assert_same
+from torch import nn
+
+import graphser
+from graphser.cli import main
+
+MODES = pytest.mark.parametrize(
+    "recording", [contextlib.nullcontext, graphser.GraphManager], ids=["plain", "recorded"]
+)
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def stored(model):
+    return graphser.inspect(io.BytesIO(graphser.dumps(model)))
+
+
+def run(source):
+    namespace = {}
+    exec(source, namespace)
+    return namespace["model"]
+
+
+def rebuilt(model, source=None):
+    built = run(source or graphser.to_python(model))
+    if not any(map(nn.parameter.is_lazy, model.parameters())):
+        built.load_state_dict(model.state_dict())
+    assert_same(built, model, strides=False)  # a state_dict does not carry them
+    return built
+
+
+def assert_same_results(probe, *models):
+    results = []
+    for model in models:
+        torch.manual_seed(1)
+        results.append(probe(model))
+    torch.testing.assert_close(*results)
+
+
+STOCK = catalogue_torch.CASES + catalogue_gpytorch.CASES
+
+
+@pytest.mark.parametrize(
+    ("case", "recording"),
+    [(case, contextlib.nullcontext) for case in STOCK]
+    + [(case, graphser.GraphManager) for case in STOCK[::5]],
+    ids=lambda item: getattr(item, "cls", item).__name__,
+)
+def test_every_stock_module(case, recording):
+    with recording():
+        model = case.build()
+    if case.cls.__name__ == "NNVariationalStrategy" and recording is contextlib.nullcontext:
+        with pytest.raises(graphser.GraphserError, match="only its constructor"):
+            graphser.to_python(model)
+        return
+    source = graphser.to_python(model if ".keops." in case.cls.__module__ else stored(model))
+    assert_same_results(case.outputs, rebuilt(model, source), model)
+
+
+OTHER_LIBRARIES = "botorch", "transformers", "pyro"
+
+
+@MODES
+@pytest.mark.parametrize(
+    "name", [n for n in zoo.CASES if not n.startswith((*OTHER_LIBRARIES, *zoo.MAY_REFUSE))]
+)
+def test_the_zoo(name, recording):
+    for way in (lambda model: model, stored):
+        with recording():
+            model, probe = zoo.CASES[name]()
+        has_constructor = recording is graphser.GraphManager and way is not stored
+        if "views_of_one_buffer" in name or (name.startswith("lambda") and not has_constructor):
+            with pytest.raises(graphser.GraphserError, match="Cannot write (flat|act) as code"):
+                graphser.to_python(way(model))
+        else:
+            assert_same_results(probe, rebuilt(model, graphser.to_python(way(model))), model)
+
+
+def test_a_recorded_model_is_its_call_and_its_edits():
+    with graphser.GraphManager() as manager:
+        model = zoo.ResNet([4, 8], classes=5)
+    model.body[1].bn1.eps = 0.1
+    model.fc = nn.Linear(8, 2)
+    assert manager.function_code().splitlines()[-3:] == [
+        "model = ResNet([4, 8], classes=5)",
+        "model.fc = nn.Linear(8, 2)",
+        "model.body[1].bn1.eps = 0.1",
+    ]
+
+
+def test_a_kernel_becomes_code_to_edit():
+    kernels = gpytorch.kernels
+    source = graphser.to_python(stored(kernels.ScaleKernel(kernels.MaternKernel(nu=1.5))))
+    assert run(source.replace("nu=1.5", "nu=0.5")).base_kernel.nu == 0.5
+    assert source.endswith("model = gpytorch.kernels.ScaleKernel(gpytorch.kernels.MaternKernel(nu=1.5))\n")
+
+
+def test_constraints_that_are_not_the_default_are_kept():
+    constraints, shared = gpytorch.constraints, gpytorch.constraints.Positive()
+    kernel = gpytorch.kernels.PeriodicKernel(
+        lengthscale_constraint=constraints.Positive(torch.exp, torch.log),
+        period_length_constraint=constraints.Positive(nn.Softplus(beta=2), torch.log),
+    ) + gpytorch.kernels.RQKernel(lengthscale_constraint=shared, alpha_constraint=shared)
+    built = rebuilt(kernel, graphser.to_python(stored(kernel)))
+    assert_same_results(lambda each: each(zoo.data(4, 1)).to_dense(), built, kernel)
+    assert built.kernels[1].raw_alpha_constraint is built.kernels[1].raw_lengthscale_constraint
+
+
+def doubles_on_load(module, state, prefix, *rest):
+    state[f"{prefix}bias"] = 2 * state[f"{prefix}bias"]
+
+
+def test_hooks_of_load_state_dict():
+    model = nn.Linear(2, 2)
+    model.register_load_state_dict_pre_hook(doubles_on_load)
+    built = run(graphser.to_python(model))
+    built.load_state_dict(model.state_dict())
+    assert torch.equal(built.bias, 2 * model.bias)
+    normed = nn.utils.spectral_norm(nn.Linear(2, 2))
+    normed(zoo.data(3, 2))
+    built = run(graphser.to_python(stored(normed.eval())))
+    built.load_state_dict(normed.state_dict())
+    assert_same_results(lambda each: each(zoo.data(3, 2)), built, normed)
+
+
+def test_dtypes_modes_and_order():
+    model = graphser.rebuild(zoo.trained_resnet().double(), batchnorm="const")
+    model.fc.half()
+    model._modules["body"] = model._modules.pop("body")
+    model.register_buffer("mask", torch.tensor([True, False]), persistent=False)
+    assert rebuilt(model).mask.tolist() == [True, False]
+
+
+def test_networks():
+    net = graphser.Network()
+    a, b = net.split("two halves", net.add("conv", nn.Conv2d(3, 8, 3), net.input("torch")), 2, dim=1)
+    net.output({"sum": net.add("sum", torch.add, a, b, alpha=2), "a": a})
+    assert '.split("two halves", conv, 2, dim=1)' in graphser.to_python(net)
+    for model in (net, graphser.trace(zoo.trained_resnet())):
+        built = rebuilt(model, graphser.to_python(stored(model)))
+        assert_same_results(lambda each: each(zoo.data(2, 3, 8, 8)), built, model)
+
+
+@pytest.mark.parametrize("text", ['"); raise SystemExit #', "'\n1/0\n\\", "class", "\ufb01", "\x00\r"])
+def test_strings_stay_strings(text):
+    with graphser.GraphManager():
+        model = nn.ModuleDict({text: nn.Identity(**{text: text}), "user": zoo.Remembers(2)})
+    setattr(model, f"_{text}", {text: text})
+    setattr(model["user"], text, text)
+    built = rebuilt(model, graphser.to_python(stored(model)))
+    assert vars(built)[f"_{text}"] == {text: text}
+
+
+def test_refusals():
+    model = nn.Linear(2, 2)
+    with pytest.raises(graphser.GraphserError, match="SGD is not a module"):
+        graphser.to_python({"model": model, "optimizer": torch.optim.SGD(model.parameters())})
+    model.table = torch.rand(200, 200)
+    with pytest.raises(graphser.GraphserError, match="table as code: it holds 40,000 numbers"):
+        graphser.to_python(model)
+    with pytest.raises(graphser.GraphserError, match="Local cannot be imported"):
+        graphser.to_python(type("Local", (nn.Module,), {})())
+
+
+def test_no_command_imports_the_users_module(tmp_path, monkeypatch, capsys):
+    (tmp_path / "my_net.py").write_text("from torch import nn\nclass Net(nn.Linear): pass\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    with graphser.GraphManager():
+        graphser.save(__import__("my_net").Net(2, 3), "a.gser")
+    del sys.modules["my_net"]
+    for command in (["plot", "a.gser"], ["diff", "a.gser", "a.gser"], ["to-python", "a.gser"]):
+        assert main(command) == 0
+    assert "my_net" not in sys.modules
+    assert "# Recorded as Net(2, 3)" in capsys.readouterr().out
+    assert main(["code", "a.gser", "--trust", "my_net"]) == 0
+    assert capsys.readouterr().out.endswith("model = Net(2, 3)\n")
+    del sys.modules["my_net"]
+
+
+@MODES
+def test_a_prior_that_was_registered_later(recording):
+    with recording():
+        kernel = gpytorch.kernels.RBFKernel()
+    kernel.register_prior("lengthscale_prior", gpytorch.priors.GammaPrior(2.0, 3.0), "lengthscale")
+    assert_same_results(zoo.log_priors, rebuilt(kernel, graphser.to_python(stored(kernel))), kernel)
+
+
+def test_nothing_computed_from_a_lost_argument_survives():
+    with graphser.GraphManager():
+        model, probe = zoo.botorch_single_task()
+    assert_same_results(probe, rebuilt(model), model)
+
+
+def test_a_model_that_has_been_compiled():
+    model = nn.Sequential(nn.Linear(2, 2))
+    torch.compile(model, backend="eager")(zoo.data(3, 2))
+    source = graphser.to_python(model)
+    assert "Parameter" not in source and run(source).state_dict().keys() == model.state_dict().keys()
