@@ -11,7 +11,7 @@ from helpers import python
 from graphser.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -19,7 +19,9 @@ def blocks(page, language):
 
 
 @pytest.mark.filterwarnings("ignore:override")
-@pytest.mark.parametrize("name", ["README.md", "docs/saving.md", "docs/restore-options.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/saving.md", "docs/restore-options.md", "docs/internals/save.md"]
+)
 def test_examples_run(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("page.py").write_text("\n".join(blocks(ROOT / name, "python")))

@@ -9,9 +9,10 @@ from pyro.optim import PyroOptim
 from pyro.optim.adagrad_rmsprop import AdagradRMSProp
 from pyro.optim.clipped_adam import ClippedAdam
 from pyro.optim.dct_adam import DCTAdam
+from pyro.poutine.messenger import _bound_partial
 
 from graphser.libraries.torch import optim
-from graphser.rules import infers, on_load, on_save, stored_as
+from graphser.rules import infers, on_load, on_save, reduces, stored_as
 
 infers(AdagradRMSProp, ClippedAdam, DCTAdam)(optim.optimizer_call)
 
@@ -36,6 +37,14 @@ def claim_optimizers(owner: PyroOptim) -> None:
     optim.unpin(owner)
     for each in owner.optim_objs.values():
         optim.MANAGED.add(getattr(each, "optimizer", each))
+
+
+@reduces(_bound_partial)
+def keep_slot(partial: _bound_partial) -> tuple[Any, ...]:
+    """It keeps its argument in a slot, which `partial.__reduce__` overlooks."""
+    cls, _, state = functools.partial.__reduce__(partial)  # type: ignore[str-unpack]
+    function, args, keywords, _ = state
+    return cls, (partial.func,), (function, args, keywords, vars(partial))
 
 
 class Mixin:

@@ -93,7 +93,7 @@ class _Patcher:
         saved_place: Place | None,
         dtype: torch.dtype | None,
     ) -> Place:
-        """Put what an override has made in place of the saved member, if there is one. Return where it lies."""
+        """Put what an override has made in place of the saved member, if any. Return where it lies."""
         state = vars(self._model.instances[name])
         new = patch.replaced[member]
         saved = saved_place.get(state) if saved_place else None

@@ -1,9 +1,10 @@
 """Files outlive the code that saved them."""
 
-import importlib
-import linecache
+import ast
+import copy
+import io
+import re
 import sys
-import textwrap
 import threading
 import warnings
 
@@ -18,51 +19,20 @@ import graphser
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = zoo.data(2, 3)
-NET = """
-import graphser, torch
-from torch import nn
-
-@graphser.register
-class Net(nn.Module):
-    def __init__(self, width{arguments}):
-        super().__init__()
-        self.fc = nn.Linear(3, width)
-        {body}
-
-    def forward(self, x):
-        return {result}
-    {members}
-"""
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    """Write a version of a user's module, and import it afresh."""
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    names = set()
-
-    def write(body="pass", arguments="", result="self.fc(x)", members="", name="user_code", record=True):
-        source = NET.format(
-            arguments=arguments,
-            body=textwrap.indent(body, " " * 8).strip(),
-            result=result,
-            members=textwrap.indent(members, " " * 4).strip(),
-        )
-        (tmp_path / f"{name}.py").write_text(source if record else source.replace("@graphser.register", ""))
-        names.add(name)
-        sys.modules.pop(name, None)
-        importlib.invalidate_caches()
-        linecache.clearcache()
-        return importlib.import_module(name)
-
-    yield write
-    for name in names:
-        sys.modules.pop(name, None)
 
 
 def load(data, **options):
     return graphser.loads(data, trust=["user_code"], **options)
+
+
+def load_with_additions(data, *names, **options):
+    """Load, and expect one warning, which names just these members as new."""
+    with pytest.warns(UserWarning) as caught:
+        model = load(data, **options)
+    assert len(caught) == 1
+    listed = re.search(r"from the constructor: (.*)\. Check", str(caught[0].message))[1]
+    assert set(listed.split(", ")) == set(names)
+    return model
 
 
 def test_a_new_argument_attribute_buffer_and_child(install):
@@ -75,7 +45,7 @@ def test_a_new_argument_attribute_buffer_and_child(install):
         "self.drop(self.fc(x)) * self.gain",
     )
     state = torch.get_rng_state()
-    new = load(data)
+    new = load_with_additions(data, "gain", "drop", "watched", "noise")
     assert torch.equal(torch.get_rng_state(), state)
     assert torch.equal(new(X.double()), 2 * old(X.double()))
     assert new.watched[0] is new.fc.weight
@@ -106,7 +76,8 @@ def test_what_the_user_deleted_or_replaced_stays_so(install):
     old.body = nn.Sequential(nn.Tanh())
     data = graphser.dumps(old)
     install(body + "\nself.extra = 5")
-    for new in (load(data), load(graphser.dumps(load(data)))):
+    first = load_with_additions(data, "extra")
+    for new in (first, load(graphser.dumps(first))):
         assert vars(new).pop("extra") == 5
         assert_same(new, old)
 
@@ -116,7 +87,7 @@ def test_a_new_hook_stays_and_an_old_one_runs_once(install):
     old = install(body).Net(2)
     data = graphser.dumps(old)
     install(body + "\nself.register_forward_hook(lambda m, a, k, out: out * 2, with_kwargs=True)")
-    assert torch.equal(load(data)(X), 2 * old(X))
+    assert torch.equal(load_with_additions(data, "_forward_hooks.<lambda>.1")(X), 2 * old(X))
 
 
 @pytest.mark.parametrize("record", [True, False])
@@ -159,9 +130,9 @@ def test_an_attribute_that_became_a_property(install):
     data = graphser.dumps(install("self.rate = 2").Net(2))
     getter = "@property\ndef rate(self): return self._rate\n"
     install("self._rate = 1", members=getter + "@rate.setter\ndef rate(self, value): self._rate = value")
-    assert load(data).rate == 2
+    assert load_with_additions(data, "_rate").rate == 2
     install("self._rate = 2", members=getter)
-    assert "rate" not in vars(load(data))
+    assert "rate" not in vars(load_with_additions(data, "_rate"))
     install("self._rate = 1", members=getter)
     with pytest.raises(graphser.RestoreError, match="rate was saved as 2.*read-only"):
         load(data)
@@ -231,7 +202,7 @@ def test_nothing_computed_from_a_stand_in_survives(install):
     old = install("self.mean = data.mean()", ", data").Net(2, X)
     data = graphser.dumps(old)
     install("self.mean, self.count = data.mean(), len(data)", ", data")
-    new = load(data)
+    new = load_with_additions(data, "count")
     assert (new.mean, new.count) == (X.mean(), 2)
     install("self.mean, self.std = data.mean(), data.std().item()", ", data")
     with pytest.raises(graphser.RestoreError, match="std has to come from its constructor"):
@@ -276,7 +247,7 @@ def test_globals_that_a_constructor_passes_on_are_left_alone(install):
     data = graphser.dumps(old)
     for change in ("", "\nself.extra = 1"):
         module = install(body + change, members=members)
-        new = load(data)
+        new = load_with_additions(data, "extra") if change else load(data)
         assert new.act.negative_slope == 0.25 and not new.table.any()
         assert module.ACT.negative_slope == 0.5 and module.TABLE.all()
 
@@ -296,7 +267,8 @@ def test_new_layers_and_hooks_run_in_the_constructors_order(install):
     data = graphser.dumps(old)
     added = "self.seq.add_module('a', nn.Sigmoid()); self.register_forward_hook(self.add_one)"
     install(body.format(added), result="self.seq(self.fc(x))", members=hooks)
-    assert torch.equal(load(data)(X), 2 * (old.fc(X).sigmoid() + 1))
+    new = load_with_additions(data, "seq.a", "_forward_hooks.add_one.1")
+    assert torch.equal(new(X), 2 * (old.fc(X).sigmoid() + 1))
 
 
 def test_a_layer_that_was_only_renumbered_does_not_run_twice(install):
@@ -322,4 +294,121 @@ def test_override_supplies_an_argument_that_is_now_required(install):
     old = install().Net(2)
     data = graphser.dumps(old)
     install("self.twice = 2 * gain", ", gain", "self.fc(x) * self.twice")
-    assert torch.equal(load(data, override={"": {"gain": 3}})(X), old(X) * 6)
+    assert torch.equal(load_with_additions(data, "twice", override={"": {"gain": 3}})(X), old(X) * 6)
+
+
+def without_fingerprints(data):
+    """The same model, as release 1 wrote it."""
+    graph = graphser.inspect(io.BytesIO(data))
+    graph.fingerprints = {}
+    for node in graph.nodes.values():
+        node.defaults = {}
+    return graphser.dumps(graph)
+
+
+OPTIONAL_TAIL = "self.tail = nn.Sequential(*[nn.Softmax(-1)] * softmax)"
+
+
+@pytest.mark.parametrize("signature", [", softmax={}", ", *, softmax={}"])
+@pytest.mark.parametrize("also", ["", "\nself.extra = 1"])
+def test_a_flipped_default_changes_nothing(install, signature, also):
+    data = graphser.dumps(install(OPTIONAL_TAIL, signature.format(False)).Net(2))
+    assert graphser.inspect(io.BytesIO(data)).nodes[""].kwargs == {}
+    install(OPTIONAL_TAIL + also, signature.format(True))
+    new = load_with_additions(data, "extra") if also else load(data)
+    assert len(new.tail) == 0
+    assert len(load(graphser.dumps(new)).tail) == 0
+
+
+def test_nor_does_that_of_a_child_whose_parent_has_changed(install):
+    child = "@graphser.register\nclass Tail(nn.Sequential):\n"
+    child += "    def __init__(self, act={}): super().__init__(*[act()] if act else [])"
+    data = graphser.dumps(install("self.tail = self.Tail()", members=child.format("None")).Net(2))
+    install("self.tail, self.extra = self.Tail(), 1", members=child.format("nn.Tanh"))
+    assert len(load_with_additions(data, "extra").tail) == 0
+
+
+def test_a_default_needs_no_trust_of_its_own(install):
+    data = graphser.dumps(install("pass", ", init=__import__('shutil').which").Net(2))
+    assert graphser.inspect(io.BytesIO(data)).untrusted == ["user_code.Net"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "self.b = nn.Linear(2, 2)",
+        "if width: self.b = 1",
+        "self.register_buffer('b', torch.ones(1))",
+        "self.more()",
+    ],
+)
+def test_an_unrecorded_class_that_sets_more_gets_one_warning(install, line):
+    conditional, method = "if not width: self.old = 1\n", "def more(self): self.b = 1"
+    old = install(conditional, members=method, record=False).Net(2)
+    data = graphser.dumps([old, copy.deepcopy(old)])
+    install(conditional + line, members=method, record=False)
+    with pytest.warns(UserWarning, match=r"could supply them: 0\.b \(and 1 like it\)\. Set") as caught:
+        assert_same(load(data)[0], old)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("record", [True, False])
+def test_a_file_without_fingerprints_counts_as_changed(install, record):
+    conditional = "if not width: self.old = 1\n"
+    data = without_fingerprints(graphser.dumps(install(conditional, record=record).Net(2)))
+    load(data)
+    install(conditional + "self.gain = 2", record=record)
+    with pytest.warns(UserWarning, match="the file lacks.*: gain\\."):
+        assert hasattr(load(data), "gain") == record
+
+
+@pytest.mark.parametrize("record", [True, False])
+def test_an_attribute_that_the_code_has_dropped_is_named_and_stays(install, record):
+    data = graphser.dumps(install("self.drop = nn.Dropout()", record=record).Net(2))
+    install(record=record)
+    with pytest.warns(UserWarning, match="no longer sets.*: drop\\."):
+        assert type(load(data).drop) is nn.Dropout
+
+
+def test_a_new_lambda_hook_is_told_from_an_old_one(install):
+    hook = "self.handle{0} = self.register_forward_hook(lambda m, a, out: out {1})\n"
+    old = install(hook.format(1, "+ 1")).Net(2)
+    data = graphser.dumps(old)
+    install(hook.format(2, "* 2") + hook.format(1, "+ 1"))
+    new = load_with_additions(data, "handle2", "_forward_hooks.<lambda>.1")
+    assert torch.equal(new(X), 2 * old.fc(X) + 1)
+    new.handle2.remove()
+    assert torch.equal(new(X), old(X))
+
+
+def test_a_new_member_that_is_a_global_is_not_converted(install):
+    members = "global TABLE, NORM\nTABLE, NORM = torch.ones(2), nn.BatchNorm1d(2, affine=False)"
+    data = graphser.dumps(install(members=members).Net(2).eval())
+    module = install("self.register_buffer('table', TABLE)\nself.norm = NORM", members=members)
+    assert load_with_additions(data, "table", "norm", dtype=torch.float64).table.dtype == torch.float64
+    assert module.TABLE.dtype == module.NORM.running_mean.dtype == torch.float32 and module.NORM.training
+
+
+@pytest.mark.parametrize(
+    ("first_try", "gone", "now"),
+    [
+        ({"user_code": "moved_code"}, "Net", "Tagger"),
+        ({}, "Net", "Tagger"),
+        ({"user_code": "moved_code"}, "act", "Net.f"),
+    ],
+)
+def test_the_advice_to_rename_works(install, tmp_path, first_try, gone, now):
+    data = graphser.dumps(
+        install("self.g = self.act", members="def act(self): return 1", record=False).Net(2)
+    )
+    source = (tmp_path / "user_code.py").read_text()
+    (tmp_path / "user_code.py").unlink()
+    del sys.modules["user_code"]
+    install(name="moved_code")
+    (tmp_path / "moved_code.py").write_text(source.replace(gone, now.removeprefix("Net.")))
+    del sys.modules["moved_code"]
+    trust = ["user_code", "moved_code"]
+    with pytest.raises(graphser.RestoreError) as caught:
+        graphser.loads(data, trust=trust, rename=first_try)
+    (key,) = ast.literal_eval(re.search(r"rename=(\{.*?\})", str(caught.value))[1])
+    assert graphser.loads(data, trust=trust, rename=first_try | {key: f"moved_code.{now}"}).g() == 1
