@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from graphser._core.calls import argument_value, replace_arguments
     from graphser._core.capture.recording import recorded_call, set_call
     from graphser._core.capture.replacing import ReplacingWalker
-    from graphser._core.capture.walker import Walker, graph_to_save
+    from graphser._core.capture.walker import Walker
     from graphser._core.capture.watching import record_always, recording_paused, watching
     from graphser._core.collector import collector_paused
     from graphser._core.load import restore_graph
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
         version_of,
     )
     from graphser._core.restore.finish import Restored
+    from graphser._core.save import graph_to_save
     from graphser._core.state import (
         BLANK,
         NON_PERSISTENT,
@@ -79,7 +80,7 @@ _EXPORTS = {
     "calls": ["argument_value", "replace_arguments"],
     "capture.recording": ["recorded_call", "set_call"],
     "capture.replacing": ["ReplacingWalker"],
-    "capture.walker": ["Walker", "graph_to_save"],
+    "capture.walker": ["Walker"],
     "capture.watching": ["record_always", "recording_paused", "watching"],
     "collector": ["collector_paused"],
     "load": ["restore_graph"],
@@ -99,6 +100,7 @@ _EXPORTS = {
         "version_of",
     ],
     "restore.finish": ["Restored"],
+    "save": ["graph_to_save"],
     "state": [
         "BLANK",
         "NON_PERSISTENT",

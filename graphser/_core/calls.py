@@ -47,10 +47,17 @@ def _keywords(cls: type) -> tuple[dict[str, Parameter], bool]:
 def omitted_parameters(cls: type, call: Call) -> dict[str, Any]:
     """Return the parameters that a call leaves out, each with its default or `Parameter.empty`."""
     omitted = {}
-    for position, parameter in enumerate(_parameters(cls)):
+    parameters = _parameters(cls)
+    for position, parameter in enumerate(parameters):
         by_position = parameter.kind in _BY_POSITION and position < len(call.args)
         if parameter.kind in _BY_KEYWORD and not by_position and parameter.name not in call.kwargs:
             omitted[parameter.name] = parameter.default
+    kinds = {parameter.kind for parameter in parameters}
+    if Parameter.VAR_KEYWORD in kinds and not (Parameter.VAR_POSITIONAL in kinds and call.args):
+        own = {*call.kwargs, *(parameter.name for parameter in parameters)}
+        for name, parameter in _keywords(cls)[0].items():  # those of its bases
+            if name not in own and parameter.default is not Parameter.empty:
+                omitted[name] = parameter.default
     return omitted
 
 

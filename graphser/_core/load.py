@@ -27,7 +27,7 @@ def restore_graph(graph: Graph, options: LoadOptions) -> Restored:
         model = assemble(plan, made)  # gives every node its saved state
         apply_patches(model, made)  # adds, replaces and removes members
         restored = finish(model, made)  # properties, recordings and the libraries' rules
-    issue_warnings(model, made)
+    issue_warnings(plan, made)
     return restored
 
 

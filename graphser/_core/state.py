@@ -98,11 +98,13 @@ def stored_state(obj: Any) -> State:
 
 def set_state(obj: Any, cls: type, state: State) -> None:
     """Give an instance this class and this state, and nothing else."""
+    if type(obj) is not cls:  # parametrizing a module swaps its class
+        object.__setattr__(obj, "__class__", cls)
     for slot in _slots(cls):
         with contextlib.suppress(AttributeError):
             object.__delattr__(obj, slot)
-    if type(obj) is not cls:  # parametrizing a module swaps its class
-        object.__setattr__(obj, "__class__", cls)
+        if slot in state:
+            object.__setattr__(obj, slot, state.pop(slot))
     object.__setattr__(obj, "__dict__", state)
 
 

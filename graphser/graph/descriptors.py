@@ -13,7 +13,8 @@ class Fingerprint(NamedTuple):
     """The code that constructed a class's instances, in enough detail to tell that it has changed."""
 
     digest: str
-    assigned: tuple[str, ...]  # the names that it may set on an instance
+    possible: tuple[str, ...]  # the names that it may set on an instance
+    certain: tuple[str, ...]  # those that it sets whatever its arguments are
 
 
 @dataclass(slots=True)

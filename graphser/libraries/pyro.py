@@ -42,9 +42,8 @@ def claim_optimizers(owner: PyroOptim) -> None:
 @reduces(_bound_partial)
 def keep_slot(partial: _bound_partial) -> tuple[Any, ...]:
     """It keeps its argument in a slot, which `partial.__reduce__` overlooks."""
-    cls, _, state = functools.partial.__reduce__(partial)  # type: ignore[str-unpack]
-    function, args, keywords, _ = state
-    return cls, (partial.func,), (function, args, keywords, vars(partial))
+    function = vars(functools.partial)["func"].__get__(partial)  # which the slot hides
+    return type(partial), (partial.func,), (function, partial.args, partial.keywords, vars(partial))
 
 
 class Mixin:

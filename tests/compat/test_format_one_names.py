@@ -6,13 +6,13 @@ import format_one_names as saved
 import pytest
 import torch
 from format_one import FOLDER, filled, ramp
-from graphser.libraries.trusted import NAMES
 from helpers import assert_same
 from torch import nn
 from torch.testing import assert_close
 
 import graphser
 import graphser.distributed
+from graphser._core.trust.table import TRUSTED_NAMES
 
 pytestmark = pytest.mark.filterwarnings("ignore:The file was saved with")
 
@@ -33,7 +33,7 @@ def load(name, trust=()):
 def test_every_trusted_name_of_graphser_is_stored_by_a_fixture():
     """A new name needs a new fixture beside these."""
     stored = {str(name) for path in FOLDER.glob("*.gser") for name in graphser.inspect(path).names}
-    own = {name for name in NAMES if name.startswith("graphser.")}
+    own = {name for name in TRUSTED_NAMES if name.startswith("graphser.")}
     assert own
     assert own - stored == set()
 

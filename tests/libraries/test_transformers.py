@@ -101,8 +101,7 @@ def requests(monkeypatch):
     return made
 
 
-@pytest.mark.filterwarnings("ignore:override")
-@pytest.mark.parametrize("override", [None, {"": {"vocab_size": 21}}])
+@pytest.mark.parametrize("override", [None, {"": {"rms_norm_eps": 0.1}}])
 def test_the_attention_that_a_file_names_is_not_fetched(requests, override):
     model = LlamaForCausalLM(LlamaConfig(vocab_size=20, **SMALL))
     model.config._attn_implementation = "example/attention"

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from graphser._core.capture.argument_snapshot import ArgumentSnapshot
 from graphser._core.code.packages import is_stock_class
 from graphser._core.registry import Call, rules_for
 from graphser._core.state import RECORDING, State, descendants, members, own_tensors
+from graphser.graph import Fingerprint
 
 REPLACED = -1  # in place of a serial number: whatever lies there now, no constructor made it
 
@@ -31,6 +32,7 @@ class Recording:
     made: dict[str, int | None] = field(default_factory=dict)
     serial: int = field(default_factory=_serials.__next__)
     nbytes: int = 0  # its `constructed_bytes`, at the time
+    fingerprint: Fingerprint | None = None  # of the code that it fits, if that is not the installed code
 
     def as_called(self) -> Call | None:
         return self.call if self.snapshot is None else Call(*self.snapshot.recall())
@@ -48,7 +50,7 @@ class Recording:
         return tuple(sorted(gone + replaced))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Recording":
-        twin = Recording(self.cls, None, self.defaults, None, dict(self.made), self.serial, self.nbytes)
+        twin = replace(self, call=None, snapshot=None, made=dict(self.made))
         before = len(memo)
         try:
             twin.call = copy.deepcopy(self.as_called(), memo)

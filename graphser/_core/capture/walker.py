@@ -3,7 +3,6 @@
 docs/internals/save.md follows an example through it.
 """
 
-import dataclasses
 import enum
 import types
 from collections import OrderedDict
@@ -54,22 +53,12 @@ from graphser.graph.entries import TensorEntry, entry_of
 from graphser.graph.limits import MAX_NODES
 from graphser.graph.metadata import plain_metadata
 from graphser.graph.terms import ATOMS
-from graphser.options import Patterns
 
 # What every module has beside its tables, and the usual values, which a file leaves out.
 _BLANK_KEYS = [key for key in BLANK if key not in TABLES]
 _BLANK_VALUES = [BLANK[key] for key in _BLANK_KEYS]
 _NO_TABLES: list[dict[str, Any]] = [{}, {}, {}]  # an optimizer has none
 _ATOMS_AND_POINTERS = ATOMS | {NodePointer}
-
-
-def graph_to_save(obj: Any, metadata: Mapping[Any, Any] | None = None, skip: Patterns = ()) -> Graph:
-    """Describe an object, unless it is a `Graph`. The result reads its values from the live tensors."""
-    if not isinstance(obj, Graph):
-        return Walker(skip=skip).walk(obj, metadata)
-    if skip:
-        raise SaveError("skip= applies to a live model, not to a Graph. Load the graph first.")
-    return obj if metadata is None else dataclasses.replace(obj, metadata=plain_metadata(metadata))
 
 
 class Walker(Encoder):
@@ -92,6 +81,7 @@ class Walker(Encoder):
         self._skipping = Skipping(skip)
         self._problems: list[Problem] = []
         self._class_names: dict[type, Name] = {}
+        self._older_code: dict[str, Fingerprint] = {}  # for classes with an instance that still needs it
         self._shadowed: dict[tuple[type, tuple[str, ...]], tuple[str, ...]] = {}
 
     def walk(self, obj: Any, metadata: Mapping[Any, Any] | None = None) -> Graph:
@@ -133,7 +123,11 @@ class Walker(Encoder):
 
     def _fingerprints(self) -> dict[str, Fingerprint]:
         classes = self._class_names.items()
-        return {str(name): fingerprint_of(cls) for cls, name in classes if name not in TRUSTED_NAMES}
+        return {
+            str(name): self._older_code.get(name) or fingerprint_of(cls)
+            for cls, name in classes
+            if name not in TRUSTED_NAMES
+        }
 
     # Naming nodes.
 
@@ -195,6 +189,8 @@ class Walker(Encoder):
         attributes = stored_state(obj)
         if recording := attributes.pop(RECORDING, None):
             node.deleted = recording.deleted(attributes)
+            if recording.fingerprint:
+                self._older_code[str(cls)] = recording.fingerprint
         if isinstance(obj, nn.Module):
             attributes = _without_usual_values(attributes)
         tables = list(map(attributes.pop, TABLES, _NO_TABLES))

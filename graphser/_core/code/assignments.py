@@ -19,7 +19,7 @@ from graphser._core.code.bytecode import (
     look_up,
     steps_of,
 )
-from graphser._core.code.packages import own_packages, package_of_function
+from graphser._core.code.packages import OwnCode
 
 # The methods of torch and GPyTorch whose first argument names a new member.
 _REGISTERING = {"add_module", "register_buffer", "register_module", "register_parameter", "register_prior"}
@@ -30,10 +30,11 @@ class Assignments:
     possible: set[str] = field(default_factory=set)  # what the class's own code may set
     certain: set[str] = field(default_factory=set)  # what it sets whatever the arguments are
     by_stock_code: set[str] = field(default_factory=set)  # what the default table's code sets, or names
+    has_computed_names: bool = False  # then `possible` is not all
 
 
 def assignments_of(cls: type) -> Assignments:
-    packages = own_packages(cls)
+    own = OwnCode(cls)
     found = Assignments()
     deleted = set()
     pending = [(constructor, True) for constructor in definitions(cls.__mro__, "__init__")[:1]]
@@ -46,7 +47,7 @@ def assignments_of(cls: type) -> Assignments:
             seen.add((function, is_reached_for_certain))
             steps = steps_of(function.__code__)
             uses = _uses_of_self(function)
-            is_own = package_of_function(function) in packages
+            is_own = own.has_function(function)
             for index in uses:
                 name = _assigned_name(steps, index)
                 if not is_own and name is not None:
@@ -57,6 +58,8 @@ def assignments_of(cls: type) -> Assignments:
                     found.possible.add(name)
                     if is_reached_for_certain and steps[index].certain:
                         found.certain.add(name)
+                elif name is None and _sets_by_name(steps, index):
+                    found.has_computed_names = True
                 if steps[index + 1].op is Op.DELETE_ATTRIBUTE:
                     deleted.add(steps[index + 1].value)
             for callee, step in _calls_on_self(cls, function):
@@ -74,14 +77,18 @@ def _uses_of_self(function: types.FunctionType) -> list[int]:
 
 def _assigned_name(steps: Sequence[Step], index: int) -> str | None:
     """Return the name that is set on `self`, which this step fetches, if any is."""
+    if steps[index + 1].op is Op.SET_ATTRIBUTE:
+        return steps[index + 1].value
+    name_at = _sets_by_name(steps, index)
+    return _literal_argument(steps, name_at) if name_at else None
+
+
+def _sets_by_name(steps: Sequence[Step], index: int) -> int | None:
+    """If this step fetches `self` for `setattr` or its like, return the step at which the name starts."""
     before, after = steps[index - 1], steps[index + 1]
-    if after.op is Op.SET_ATTRIBUTE:
-        return after.value
-    if after.op is Op.ATTRIBUTE and after.value in _REGISTERING:
-        return _literal_argument(steps, index + 2)
-    if before.op is Op.GLOBAL and before.value == "setattr":
-        return _literal_argument(steps, index + 1)
-    return None
+    if after.op is Op.ATTRIBUTE:
+        return index + 2 if after.value in _REGISTERING else None
+    return index + 1 if before.op is Op.GLOBAL and before.value == "setattr" else None
 
 
 def _literal_argument(steps: Sequence[Step], index: int) -> str | None:
@@ -91,7 +98,8 @@ def _literal_argument(steps: Sequence[Step], index: int) -> str | None:
         return None
     # The step that takes it off the stack is the call itself, unless something computes with it first.
     consumer = next((step for step in steps[index + 1 :] if step.depth <= literal.depth), literal)
-    return literal.value if "CALL" in str(consumer.op) else None
+    is_whole = "CALL" in str(consumer.op) or "JUMP" in str(consumer.op)  # the latter: `x if c else y` follows
+    return literal.value if is_whole else None
 
 
 def _is_property(cls: type, name: str) -> bool:

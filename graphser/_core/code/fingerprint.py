@@ -1,7 +1,7 @@
 """The fingerprint of a class: a digest of the code that its constructor reaches.
 
 It covers the base classes, and the methods, functions and classes that a constructor names, as far as
-they belong to the packages of those classes. Classes of the default table go by their release instead.
+they are the class's own code. Classes of the default table go by their release instead.
 
 It leaves out values: globals, class attributes and defaults. These may differ between two runs of the
 same code, and the same code must give the saved model. So a change can be missed, and then the load
@@ -10,14 +10,14 @@ keeps the saved model and warns of what it discarded.
 
 import functools
 import types
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
 from graphser._core.code.assignments import assignments_of
 from graphser._core.code.bytecode import Op, definitions, dotted_names, functions_behind, look_up, steps_of
-from graphser._core.code.packages import own_packages, package_of_function
-from graphser._core.registry import package_of
+from graphser._core.code.packages import OwnCode
 from graphser.graph import Fingerprint
 
 _CONSTRUCTORS = "__new__", "__init__", "__post_init__"
@@ -26,54 +26,60 @@ _CONSTRUCTORS = "__new__", "__init__", "__post_init__"
 class Reach(NamedTuple):
     """What a class's constructor may run."""
 
-    code: set[types.CodeType]  # within the packages of the class and its bases
+    code: set[types.CodeType]  # of the class's own
     seeds_torch: bool  # it sets the state of torch's global generator
 
 
 def fingerprint_of(cls: type) -> Fingerprint:
     digests = sorted({_summary(code).digest for code in reach_of(cls).code})
-    assigned = sorted(assignments_of(cls).possible)
-    return Fingerprint(xxh3_64_hexdigest(" ".join(digests).encode()), tuple(assigned))
+    assignments = assignments_of(cls)
+    return Fingerprint(
+        digest=xxh3_64_hexdigest(" ".join(digests).encode()),
+        possible=tuple(sorted(assignments.possible)),
+        certain=tuple(sorted(assignments.certain)),
+    )
 
 
 def reach_of(cls: type) -> Reach:
-    """Follow the names in a class's constructor, and in what those name in turn."""
-    packages = own_packages(cls)
+    """Follow the names in a class's constructor, and in what those name in turn.
+
+    Any attribute that this code uses is taken for a method of any class that it names.
+    """
+    own = OwnCode(cls)
     code: set[types.CodeType] = set()
     seeds_torch = False
-    pending: list[tuple[Any, type]] = [(cls, cls)]  # each with the class in which to look for methods
-    seen = set()
+    classes: set[type] = set()
+    attributes = set(_CONSTRUCTORS)
+    seen: set[int] = set()
+    pending: list[Any] = [cls]
     while pending:
-        thing, owner = pending.pop()
-        is_class = issubclass(type(thing), type)
-        if is_class:
-            owner = thing
-        if (id(thing), owner) in seen:
-            continue
-        seen.add((id(thing), owner))
-        if is_class and package_of(thing) in packages:
-            pending += [(method, owner) for method in _methods(owner, _CONSTRUCTORS)]
-        functions = functions_behind(thing)
-        seeds_torch |= any(map(_seeds_torch, functions))
-        for function in functions:
-            if package_of_function(function) in packages:
+        for thing in _unseen(pending, seen):
+            if issubclass(type(thing), type):
+                classes.update(base for base in thing.__mro__ if own.has_class(base))
+            functions = functions_behind(thing)
+            seeds_torch |= any(map(_seeds_torch, functions))
+            for function in filter(own.has_function, functions):
                 code.update(each.__code__ for each in functions)  # with its decorators, from any package
-                pending += [(named, owner) for named in _named_by(function, owner)]
+                summary = _summary(function.__code__)
+                attributes |= summary.attributes
+                pending += [named for names in summary.globals for named in look_up(function, names)]
+        methods = [
+            method
+            for each in classes
+            for name in vars(each).keys() & attributes
+            for method in definitions([each], name)
+        ]
+        pending = [method for method in methods if id(method) not in seen]
     return Reach(code, seeds_torch)
 
 
-def _named_by(function: types.FunctionType, owner: type) -> list[Any]:
-    """List what a function names. Any attribute that it fetches is taken for a method of `owner`."""
-    summary = _summary(function.__code__)
-    named = _methods(owner, summary.attributes)
-    for names in summary.globals:
-        named += look_up(function, names)
-    return named
-
-
-def _methods(cls: type, names: Any) -> list[Any]:
-    bases = [base for base in cls.__mro__ if not vars(base).keys().isdisjoint(names)]
-    return [method for name in names for method in definitions(bases, name)]
+def _unseen(pending: list[Any], seen: set[int]) -> Iterator[Any]:
+    """Take things off a list that may still grow, each only the first time."""
+    while pending:
+        thing = pending.pop()
+        if id(thing) not in seen:
+            seen.add(id(thing))
+            yield thing
 
 
 def _seeds_torch(function: types.FunctionType) -> bool:
@@ -99,7 +105,7 @@ def _summary(code: types.CodeType) -> _Summary:
         value = step.value
         if step.op is Op.GLOBAL:
             global_names.add(tuple(dotted_names(steps, index)))
-        elif step.op in (Op.ATTRIBUTE, Op.SUPER_ATTRIBUTE):
+        elif step.op in (Op.ATTRIBUTE, Op.SUPER_ATTRIBUTE, Op.SET_ATTRIBUTE):  # the last may run a setter
             attributes.add(value)
         elif isinstance(value, types.CodeType):
             inner = _summary(value)

@@ -1,9 +1,14 @@
 """Parts the code behind a class into the default table's, which goes by its release, and the class's own."""
 
+import re
+import sys
 import types
+from typing import Any
 
 from graphser._core.registry import package_of
 from graphser._core.trust.table import TRUSTED_NAMES
+
+_LIBRARY_FOLDER = re.compile(r"[/\\](site|dist)-packages[/\\]")
 
 
 def is_stock_class(cls: type) -> bool:
@@ -16,11 +21,28 @@ def stock_packages(cls: type) -> set[str]:
     return {"torch", *(package_of(base) for base in cls.__mro__ if is_stock_class(base))}
 
 
-def own_packages(cls: type) -> set[str]:
-    """Return the packages of a class and of its other bases."""
-    return {package_of(base) for base in cls.__mro__} - stock_packages(cls)
+class OwnCode:
+    """The code that counts as a class's own.
 
+    It is that of the packages of the class and of its bases, unless those are stock. It is also any
+    other that is not installed as a library, such as a `utils.py` beside a script.
+    """
 
-def package_of_function(function: types.FunctionType) -> str:
-    """Go by the function's globals, since a decorator's wrapper claims the module of what it wraps."""
-    return str(function.__globals__.get("__name__")).partition(".")[0]
+    def __init__(self, cls: type) -> None:
+        self._excluded = {"graphser", *stock_packages(cls)}
+        self._packages = {package_of(base) for base in cls.__mro__} - self._excluded
+
+    def has_class(self, cls: type) -> bool:
+        return self._has(str(cls.__module__), getattr(sys.modules.get(cls.__module__), "__dict__", {}))
+
+    def has_function(self, function: types.FunctionType) -> bool:
+        """Go by the function's globals, since a decorator's wrapper claims the module of what it wraps."""
+        return self._has(str(function.__globals__.get("__name__")), function.__globals__)
+
+    def _has(self, module: str, namespace: dict[str, Any]) -> bool:
+        package = module.partition(".")[0]
+        if package in self._packages:
+            return True
+        path = namespace.get("__file__")
+        is_library = package in sys.stdlib_module_names or not path or _LIBRARY_FOLDER.search(str(path))
+        return not is_library and package not in self._excluded

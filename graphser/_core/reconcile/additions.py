@@ -3,6 +3,7 @@
 | the member | becomes |
 |---|---|
 | was deleted before the save | nothing |
+| comes from a default that has changed | nothing |
 | was left out by `skip=` | part of the model |
 | comes from an upgrade of a stock class | part of the model |
 | comes from changed code | part of the model, with a warning |
@@ -11,21 +12,28 @@
 
 import enum
 import functools
-import types
-from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
+from torch import nn
+
 from graphser._core.code.assignments import assignments_of
-from graphser._core.reconcile.builder import Builder
-from graphser._core.reconcile.survey import Reason, is_gone
+from graphser._core.reconcile.builder import Builder, Variant
+from graphser._core.reconcile.hooks import unsaved_hooks
+from graphser._core.reconcile.survey import Reason
 from graphser._core.registry import rules_for
 from graphser._core.restore.made import ConstructorPatch, Made, MemberOf
 from graphser._core.restore.plan import Plan
-from graphser._core.state import Place, hook_name, members, state_with_slots, stored_state, take_member
-from graphser._core.values.source_hash import source_hash
-from graphser.errors import Unresolved
-from graphser.graph import Name, NodeDescriptor, Term
-from graphser.graph.entries import OBJECT_KINDS, HooksEntry, InnerFunctionEntry, ObjectEntry, entry_of
+from graphser._core.state import (
+    Place,
+    is_hook_table,
+    members,
+    modules_in,
+    state_with_slots,
+    stored_state,
+    take_member,
+)
+from graphser.graph import NodeDescriptor, Term
 
 
 class _Verdict(enum.Enum):
@@ -37,91 +45,74 @@ class _Verdict(enum.Enum):
 
 def note_additions(builder: Builder, made: Made) -> None:
     """Put into the patches what the model is to have from constructors, beyond the effects of `override=`."""
-    plan = builder.plan
-    work = builder.resources.work
     judge = _Judge(builder)
-    for name in plan.held:
-        if name not in builder.makers or not judge.may_have_additions(name):
+    for name in builder.plan.held:
+        if name in builder.modules and judge.may_have_additions(name):
+            _note_new_members(builder, judge, name, made)
+            _note_fallbacks(builder, name, made)
+
+
+def _note_new_members(builder: Builder, judge: "_Judge", name: str, made: Made) -> None:
+    module = builder.modules[name]
+    unsaved = unsaved_members(builder.plan, name, module, builder.resources.work.missing_code)
+    replaced = made.patches[name].replaced if name in made.patches else {}
+    verdicts = {
+        member: judge.verdict(name, member, place)
+        for member, place in unsaved.items()
+        if member not in replaced
+    }
+    added = [member for member in verdicts if verdicts[member] in (_Verdict.ADD, _Verdict.ADD_AND_WARN)]
+    made.findings.discarded += [
+        MemberOf(name, each) for each in verdicts if verdicts[each] is _Verdict.DISCARD_AND_WARN
+    ]
+    if not added:
+        return
+    state = state_with_slots(module)
+    patch = made.patch_of(name, module)
+    patch.added = {member: take_member(state, unsaved[member]) for member in added}
+    patch.added_items = _items_about(patch, state)
+    is_renumbered = _is_renumbered(builder.plan, name, module, patch)
+    if is_renumbered:
+        made.findings.renumbered.append(name)
+    for member in added:
+        if verdicts[member] is _Verdict.ADD_AND_WARN and not (is_renumbered and member.isdigit()):
+            made.findings.added.append(MemberOf(name, member))
+
+
+def _items_about(patch: ConstructorPatch, state: dict[str, Any]) -> dict[str, dict[Any, Any]]:
+    """Find where a module's dicts list its new children, as GPyTorch's `_priors` does a new prior."""
+    new = {id(member.value) for member in patch.added.values() if isinstance(member.value, nn.Module)}
+    found = {}
+    for member, place in members(state).items() if new else ():
+        if place.table is None and isinstance(listing := place.get(state), dict):
+            found[member] = {
+                key: item for key, item in listing.items() if not new.isdisjoint(map(id, modules_in(item)))
+            }
+    return {member: items for member, items in found.items() if items}
+
+
+def _note_fallbacks(builder: Builder, name: str, made: Made) -> None:
+    """Keep what the constructor has in place of each attribute that names code which is gone."""
+    work = builder.resources.work
+    module = builder.modules[name]
+    for key in work.attributes_with_missing_code.get(name, ()):
+        if name not in builder.makers or key not in vars(module):
             continue
-        module = builder.modules[name]
-        for member, place in unsaved_members(plan, name, module).items():
-            if name in made.patches and member in made.patches[name].replaced:
-                continue
-            verdict = judge.verdict(name, member, place)
-            if verdict in (_Verdict.ADD, _Verdict.ADD_AND_WARN):
-                patch_of(made, name, module).added[member] = take_member(state_with_slots(module), place)
-            if verdict is _Verdict.ADD_AND_WARN:
-                made.findings.added.append(MemberOf(name, member))
-            elif verdict is _Verdict.DISCARD_AND_WARN:
-                made.findings.discarded.append(MemberOf(name, member))
-        for key in work.missing_code.get(name, ()):
-            if key in vars(module):
-                patch_of(made, name, module).fallbacks[key] = vars(module)[key]
-        if name in made.patches and _is_renumbered(plan, name, module, made.patches[name]):
-            made.findings.renumbered.append(name)
-
-
-def patch_of(made: Made, name: str, module: Any) -> ConstructorPatch:
-    if name not in made.patches:
-        made.patches[name] = ConstructorPatch(order=list(members(state_with_slots(module))))
-    return made.patches[name]
+        fallback = vars(module)[key]
+        if is_hook_table(key, fallback):
+            table = builder.plan.graph.nodes[name].attributes[key]
+            successors = unsaved_hooks(builder.plan, fallback, table, work.missing_code).successors
+            fallback = [fallback[hook_id] for hook_id in successors]
+        made.patch_of(name, module).fallbacks[key] = fallback
 
 
 def is_skipped(node: NodeDescriptor, member: str) -> bool:
     return member.partition(".")[0] in node.skipped  # a hook goes by its table
 
 
-class _Judge:
-    """Tells who is behind a member that the file lacks."""
-
-    def __init__(self, builder: Builder) -> None:
-        self._builder = builder
-        self._plan = builder.plan
-        self._assignments_of = functools.cache(assignments_of)
-
-    def may_have_additions(self, name: str) -> bool:
-        """An inferred call of unchanged code has none: all that the file lacks was deleted."""
-        maker = self._plan.graph.nodes[self._builder.makers[name]]
-        reasons = self._builder.resources.work.reasons.get(name, set())
-        return maker.origin == "recorded" or bool(reasons - {Reason.SIDE_EFFECTS} or self._plan.changed)
-
-    def verdict(self, name: str, member: str, place: Place) -> _Verdict:
-        plan = self._plan
-        node = plan.graph.nodes[name]
-        if is_skipped(node, member):
-            return _Verdict.ADD
-        makers = self._makers(name)
-        outermost = plan.graph.nodes[makers[-1]]
-        all_stock = all(map(plan.is_stock, makers))
-        if all_stock or node.cls in plan.upgraded and self._is_from_stock_code(name, member, place):
-            is_upgraded = any(plan.graph.nodes[each].cls in plan.upgraded for each in makers)
-            return _Verdict.ADD if is_upgraded else _Verdict.IGNORE
-        if outermost.origin != "recorded" and self._may_have_been_deleted(node, member):
-            return _Verdict.IGNORE
-        if any(plan.graph.nodes[each].cls in plan.changed for each in makers):
-            return _Verdict.ADD_AND_WARN
-        return _Verdict.DISCARD_AND_WARN if outermost.origin == "recorded" else _Verdict.IGNORE
-
-    def _makers(self, name: str) -> list[str]:
-        """List the nodes whose constructors had a hand in a node: itself, and its parents up to the call."""
-        makers = [name]
-        while makers[-1] in self._builder.parents:
-            makers.append(self._builder.parents[makers[-1]])
-        return makers
-
-    def _is_from_stock_code(self, name: str, member: str, place: Place) -> bool:
-        key = member.split(".")[1] if place.is_hook else member
-        return key in self._assignments_of(self._plan.class_of(name)).by_stock_code
-
-    def _may_have_been_deleted(self, node: NodeDescriptor, member: str) -> bool:
-        """With no record of deletions, go by whether the code that saved the file knew the name."""
-        fingerprint = self._plan.graph.fingerprints.get(node.cls)
-        if fingerprint is None:  # a stock container that was cut short, or a file from before the rule
-            return member.isdigit() or node.cls in self._plan.changed
-        return member.isdigit() or member in fingerprint.assigned
-
-
-def unsaved_members(plan: Plan, name: str, module: Any) -> dict[str, Place]:
+def unsaved_members(
+    plan: Plan, name: str, module: Any, missing_code: Collection[Term] = ()
+) -> dict[str, Place]:
     """Find the members of a constructed module that its node lacks, and that were not deleted."""
     node = plan.graph.nodes[name]
     saved = {*node.attributes, *node.parameters, *node.buffers, *node.children, *node.deleted}
@@ -132,74 +123,109 @@ def unsaved_members(plan: Plan, name: str, module: Any) -> dict[str, Place]:
     if not unsaved:
         return {}
     stored = members(stored_state(module))  # the file lacks whatever a library's rule leaves out
-    saved_hooks = functools.cache(lambda table: _saved_hook_names(plan, node.attributes.get(table)))
+    new_hooks = set()
+    for table in {str(place.table) for place in unsaved.values() if place.is_hook}:
+        new_hooks.update(unsaved_hooks(plan, state[table], node.attributes.get(table), missing_code).new)
     return {
         member: place
         for member, place in unsaved.items()
         if member in stored
         and not isinstance(getattr(type(module), member, None), property)
-        and not (place.is_hook and _strike_off(place.get(state), saved_hooks(place.table)))
+        and (place.key in new_hooks or not place.is_hook)
     }
 
 
-def _strike_off(hook: Any, saved: Counter[str | None]) -> bool:
-    """Tell whether a hook is among the saved ones, and count that one as found."""
-    digest = (
-        source_hash(hook.__code__, hook.__globals__) if saved and type(hook) is types.FunctionType else ""
-    )
-    for name in (digest or "", hook_name(hook), type(hook).__name__, None):
-        if saved[name] > 0:
-            saved[name] -= 1
+class _Judge:
+    """Tells who is behind a member that the file lacks."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._plan = builder.plan
+        self._nodes = builder.plan.graph.nodes
+        self._assignments_of = functools.cache(assignments_of)
+        self._run_alone = functools.cache(self._build_alone)
+
+    def may_have_additions(self, name: str) -> bool:
+        """Inferred calls of unchanged code have none: all that the file lacks was deleted."""
+        if self._plan.changed or self._builder.resources.work.reasons.get(name, set()) - {
+            Reason.SIDE_EFFECTS
+        }:
             return True
-    return False
+        return any(self._nodes[author].origin == "recorded" for author in self._builder.authors(name))
+
+    def verdict(self, name: str, member: str, place: Place) -> _Verdict:
+        plan = self._plan
+        node = self._nodes[name]
+        if is_skipped(node, member):
+            return _Verdict.ADD
+        authors = self._builder.authors(name)
+        classes = {self._nodes[author].cls for author in authors}
+        if all(map(plan.is_stock, authors)):
+            return _Verdict.ADD if classes & plan.upgraded else _Verdict.IGNORE
+        if classes & plan.upgraded and self._is_from_stock_code(name, member, place, authors):
+            return _Verdict.ADD
+        if self._may_be_no_news(name, member, place) or self._is_from_changed_default(name, member, authors):
+            return _Verdict.IGNORE
+        if classes & plan.changed:
+            return _Verdict.ADD_AND_WARN
+        is_recorded = any(self._nodes[author].origin == "recorded" for author in authors)
+        return _Verdict.DISCARD_AND_WARN if is_recorded else _Verdict.IGNORE
+
+    def _is_from_stock_code(self, name: str, member: str, place: Place, authors: list[str]) -> bool:
+        """Tell whether a stock base class sets a member, or a stock call makes it with no user's help."""
+        key = member.split(".")[1] if place.is_hook else member
+        if key in self._assignments_of(self._plan.class_of(name)).by_stock_code:
+            return self._nodes[name].cls in self._plan.upgraded
+        calls = [
+            each for each in authors if self._plan.is_stock(each) and self._nodes[each].origin != "assembled"
+        ]
+        return any(_has_member(self._run_alone(call, False).modules.get(name), member) for call in calls)
+
+    def _may_be_no_news(self, name: str, member: str, place: Place) -> bool:
+        """Allow for what is unknown unless a node was made by a recorded call."""
+        maker = self._builder.makers.get(name)
+        if maker is not None and self._nodes[maker].origin == "recorded":
+            return False
+        # The user may have cut a container short. Or it is an argument, made from its saved state, and the
+        # constructor that took it has now appended a layer or a hook for the second time.
+        if member.isdigit() or (maker is None and place.is_hook):
+            return True
+        # The user may have deleted any name that the code which saved the file could set.
+        cls = self._nodes[name].cls
+        fingerprint = self._plan.graph.fingerprints.get(cls)
+        return member in fingerprint.possible if fingerprint else cls in self._plan.changed
+
+    def _is_from_changed_default(self, name: str, member: str, authors: list[str]) -> bool:
+        """A parent makes its child with today's defaults. The child's own call shows what they do."""
+        for author in authors:
+            if author in self._builder.parents and self._builder.changed_defaults(author):
+                today = self._run_alone(author, True).modules.get(name)
+                saved = self._run_alone(author, False).modules.get(name)
+                if _has_member(today, member) and not _has_member(saved, member):
+                    return True
+        return False
+
+    def _build_alone(self, name: str, todays_defaults: bool) -> Builder:
+        return Builder.extra_run(self._builder.resources, Variant(todays_defaults=todays_defaults), [name])
 
 
-def _saved_hook_names(plan: Plan, table: Term) -> Counter[str | None]:
-    entry = entry_of(plan.graph, table)
-    hooks = HooksEntry.of(entry).hooks if entry[0] == "hooks" else ()
-    return Counter(_digest_if_unchanged(plan, hook) or _saved_hook_name(plan, hook) for hook in hooks)
-
-
-def _digest_if_unchanged(plan: Plan, term: Term) -> str | None:
-    """All lambdas have one name, so an inner function goes by the hash of its source, if that still holds."""
-    entry = entry_of(plan.graph, term)
-    if entry[0] != "inner" or is_gone(plan, InnerFunctionEntry(*entry)):
-        return None
-    return InnerFunctionEntry(*entry).digest
-
-
-def _saved_hook_name(plan: Plan, term: Term, depth: int = 8) -> str | None:
-    """Return what `hook_name` would give for a saved hook, or None if that cannot be told."""
-    entry = entry_of(plan.graph, term)
-    if type(term) is Name:
-        try:
-            return hook_name(plan.names.resolve(term))
-        except Unresolved:
-            return None
-    if depth and entry[0] in ("wrapped", "partial", "method"):  # each starts with its function
-        return _saved_hook_name(plan, entry[1], depth - 1)
-    if depth and entry[0] in OBJECT_KINDS:
-        return _saved_hook_name(plan, ObjectEntry(*entry).builder, depth - 1)
-    if depth and entry[0] == "inner":
-        function = InnerFunctionEntry(*entry)
-        if function.wrapped is not None:
-            return _saved_hook_name(plan, function.wrapped, depth - 1)
-        if plan.names.is_live(function.name):
-            return hook_name(plan.names.resolve(function.name))
-        return function.name.rpartition(".")[2]
-    return None
+def _has_member(module: Any, member: str) -> bool:
+    return module is not None and member in members(state_with_slots(module))
 
 
 def _is_renumbered(plan: Plan, name: str, module: Any, patch: ConstructorPatch) -> bool:
     """Tell whether new layers have shifted the numbers, so that a saved layer's is now another class's."""
     node = plan.graph.nodes[name]
-    if patch.follows_override() or not any(
-        key.isdigit() and not is_skipped(node, key) for key in patch.added
-    ):
+    has_new_layers = any(key.isdigit() and not is_skipped(node, key) for key in patch.added)
+    if not has_new_layers or patch.follows_override():
         return False
-    for key, child in module._modules.items():
-        saved = node.children.get(key)
-        if key.isdigit() and saved and key not in node.deleted:  # noqa: SIM102
-            if rules_for(type(child)).stored_class is not plan.class_of(saved.target_id):
-                return True
-    return False
+    saved = {
+        key: child
+        for key, child in node.children.items()
+        if key.isdigit() and child and key not in node.deleted
+    }
+    return any(
+        rules_for(type(module._modules[key])).stored_class is not plan.class_of(child.target_id)
+        for key, child in saved.items()
+        if key in module._modules
+    )

@@ -2,8 +2,9 @@
 
 import contextlib
 import math
+from collections import defaultdict
 from inspect import Parameter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ from graphser._core.restore.recordings import saved_defaults
 from graphser._core.state import blank_state, members_restored, modules_in, set_state
 from graphser._core.values.decoder import Decoder
 from graphser.errors import GraphserError, RestoreError, Unresolved
+
+_NEAREST_TAKERS = 8  # levels of arguments within arguments that a constructor is taken to reach into
 
 
 class Resources:
@@ -51,9 +54,10 @@ class Variant(NamedTuple):
     """How an extra run, whose work is only compared, differs from the main one."""
 
     saved_calls: bool = False  # it leaves out all of `override=`
-    without: tuple[str, str] | None = None  # it leaves out this node's override of this argument
+    without: str | None = None  # it leaves out the overrides of this argument
     other_seed: bool = False
     other_stand_ins: bool = False
+    todays_defaults: bool = False  # in place of the saved ones
 
 
 class Builder:
@@ -70,9 +74,12 @@ class Builder:
         self.makers: dict[str, str] = {}  # for each node that a constructor made: whose constructor
         self.parents: dict[str, str] = {}  # for each paired child
         self.saved_calls: dict[str, ArgumentSnapshot] = {}  # of the overridden nodes
+        self.required: dict[str, list[str]] = {}  # the new arguments without which a saved call would fail
         self.failures: dict[str, str] = {}
         self.used_stand_ins = False
-        self._requested: list[str] = []
+        self.requested: list[str] = []  # what `build` was asked for
+        self._waiting: list[str] = []  # the nodes whose arguments are being made, the innermost last
+        self._takers: dict[str, dict[str, None]] = defaultdict(dict)  # by node: the calls that were given it
         self._with_unbuilt_arguments: set[str] = set()
         self._paired: set[int] = {id(module) for module in resources.given_modules}
         self._budget = Budget(resources.file_bytes, resources.file_items)
@@ -82,17 +89,29 @@ class Builder:
 
     def build(self, name: str) -> None:
         """Run a node's constructor, unless this run has the node already."""
-        self._requested.append(name)
+        self.requested.append(name)
         if name not in self.modules:
             self._construct(name)
 
-    def run_again(self) -> "Builder":
-        """Repeat this run, with other values for any stand-ins."""
-        again = Builder(self.resources, self.variant._replace(other_stand_ins=True))
-        with members_restored(self.resources.given_modules):
-            for name in self._requested:
-                again.build(name)
-        return again
+    @classmethod
+    def extra_run(cls, resources: Resources, variant: Variant, names: list[str]) -> Self:
+        """Build some nodes only to compare the work. It leaves no mark on the caller's own modules."""
+        run = cls(resources, variant)
+        with members_restored(resources.given_modules):
+            for name in names:
+                run.build(name)
+        return run
+
+    def authors(self, name: str) -> list[str]:
+        """List the nodes whose constructors have had a hand in a node.
+
+        They are the node itself, its parents up to the one that was called, and any that were given those.
+        """
+        made_by = [name]
+        while made_by[-1] in self.parents:
+            made_by.append(self.parents[made_by[-1]])
+        takers = [taker for each in made_by for taker in self._takers.get(each, ())]
+        return list(dict.fromkeys([*made_by, *takers]))
 
     def describer(self, *, parameter_values: bool = False) -> Describer:
         held = {name: self.modules[name] for name in self.plan.held if name in self.modules}
@@ -108,7 +127,11 @@ class Builder:
             decoder = Decoder(decoder.graph, decoder.names, self._tensors, self._unbuilt_argument)
             self._with_unbuilt_arguments.add(name)
         call = Call(decoder.decode(node.args), decoder.decode(node.kwargs))
-        return Call(call.args, call.kwargs | self._changed_defaults(name))
+        return (
+            call
+            if self.variant.todays_defaults
+            else Call(call.args, call.kwargs | self.changed_defaults(name))
+        )
 
     def _construct(self, name: str) -> None:
         obj = self.modules[name] = self._instance(name)
@@ -121,7 +144,11 @@ class Builder:
             self._pair_children(name)
 
     def _call_constructor(self, name: str, obj: Any) -> None:
-        call = self._saved_call(name)
+        self._waiting.append(name)
+        try:
+            call = self._saved_call(name)
+        finally:
+            self._waiting.pop()
         is_overridden = name in self.plan.overrides
         if is_overridden:
             changes = self._changes(name, call)
@@ -141,10 +168,11 @@ class Builder:
     def _changes(self, name: str, call: Call) -> dict[str, Any]:
         """Return the part of a node's override that applies to this run."""
         changes = self.plan.changes(name)
-        if self.variant.saved_calls:  # which would fail without the arguments that the class has come to need
-            omitted = omitted_parameters(self.plan.class_of(name), call)
-            return {key: value for key, value in changes.items() if omitted.get(key) is Parameter.empty}
-        return {key: value for key, value in changes.items() if (name, key) != self.variant.without}
+        if not self.variant.saved_calls:
+            return {key: value for key, value in changes.items() if key != self.variant.without}
+        omitted = omitted_parameters(self.plan.class_of(name), call)
+        self.required[name] = [key for key in changes if omitted.get(key) is Parameter.empty]
+        return {key: changes[key] for key in self.required[name]}
 
     def _fall_back_to_filling(self, name: str, error: Exception) -> None:
         """Go on without a constructor that has failed, unless that would hide a mistake or an attack."""
@@ -158,7 +186,10 @@ class Builder:
             raise error
         if name in self.plan.overrides and self.variant.without is None and not self.variant.other_stand_ins:
             raise RestoreError(f"override: {cls} failed for the node {name!r} with {error!r}.") from error
-        self.failures[name] = repr(error)
+        defaults = self.changed_defaults(name)
+        self.failures[name] = repr(error) + (
+            f" when given its saved defaults {defaults!r}" if defaults else ""
+        )
         self._fill(name)
 
     def _pair_children(self, maker: str) -> None:
@@ -183,19 +214,15 @@ class Builder:
             return False
         if name in plan.overrides or rules_for(type(child)).stored_class is not plan.class_of(name):
             return False
-        if maker in plan.overrides:
-            return True
-        if self.resources.is_compared(name):
+        if self.resources.is_compared(name) and maker not in plan.overrides:
             return False
         if self.resources.is_compared(maker):
             return True
-        if self._changed_defaults(name):  # the parent's call has used today's
-            return False
         # An inferred call does not know whether the user put another child there, whose own call does.
         is_guess = plan.graph.nodes[maker].origin == "inferred" and plan.is_stock(maker)
         return not is_guess or (plan.graph.nodes[name].origin == "assembled" and plan.is_stock(name))
 
-    def _changed_defaults(self, name: str) -> dict[str, Any]:
+    def changed_defaults(self, name: str) -> dict[str, Any]:
         """Return the saved value of each default that applied to a call, and is now another or none."""
         node = self.plan.graph.nodes[name]
         if not node.defaults:
@@ -228,6 +255,7 @@ class Builder:
 
     def _argument(self, name: str) -> Any:
         """Return a node as a constructor may need it: constructed, or else filled with its saved state."""
+        self._takers[name].update(dict.fromkeys(self._waiting[-_NEAREST_TAKERS:]))
         if name not in self.modules:
             has_call = self.plan.graph.nodes[name].origin != "assembled" or name in self.plan.overrides
             self._decoder.nested(self._construct if has_call else self._fill, name)

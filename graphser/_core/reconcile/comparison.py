@@ -1,13 +1,15 @@
-"""Compares what runs of the same constructors have made, member by member."""
+"""Runs the constructors that `override=` bears on in several ways, and compares their work by member."""
 
 import enum
+import functools
 import random
+from typing import Any
 
 import numpy as np
 
 from graphser._core.capture.describing import TENSOR_SETTINGS, Description
-from graphser._core.reconcile.builder import Builder, Resources, Variant
-from graphser._core.state import members_restored
+from graphser._core.reconcile.builder import Builder, Variant
+from graphser._core.state import members, state_with_slots
 
 
 class Difference(enum.Enum):
@@ -18,50 +20,64 @@ class Difference(enum.Enum):
 
 
 class Comparison:
-    """Two runs with different arguments, and a third that is the second under another seed."""
+    def __init__(self, new: Builder, calls: list[str]) -> None:
+        """Make these calls in `new`, after the runs to compare it with."""
+        resources = new.resources
+        overrides = [new.plan.changes(name) for name in new.plan.overrides]
+        # These runs draw the same numbers from Python's and NumPy's generators, as they do from torch's.
+        rewind = functools.partial(_set_generators, random.getstate(), np.random.get_state(legacy=False))
 
-    def __init__(self, new: Builder, old: Builder, other_seed: Builder) -> None:
+        self.old = Builder.extra_run(resources, Variant(saved_calls=True), calls)
+        self._other_seed = Builder.extra_run(resources, Variant(saved_calls=True, other_seed=True), calls)
+        self._without: dict[str, Builder] = {}  # where a node has several arguments: a run without each
+        for argument in sorted({key for changes in overrides if len(changes) > 1 for key in changes}):
+            rewind()
+            self._without[argument] = Builder.extra_run(resources, Variant(without=argument), calls)
+        rewind()
         self.new = new
-        self.old = old
-        self._describers = [run.describer() for run in (new, old, other_seed)]
-        self._runs = new, old, other_seed
+        for name in calls:
+            new.build(name)
+        self._describer = functools.cache(lambda run: run.describer())
 
     def covers(self, name: str) -> bool:
-        """Tell whether all three runs have made a node."""
-        return all(name in run.modules and name not in run.failures for run in self._runs)
+        """Tell whether both the new and the saved calls have made a node."""
+        return all(_has_made(run, name) for run in (self.new, self.old, self._other_seed))
 
-    def difference(self, name: str, member: str) -> Difference:
-        new, old, other_seed = self._describers
-        described = old.member(name, member)
-        differing = _differing_parts(described, new.member(name, member))
+    def difference(self, name: str, member: str, other: Builder | None = None) -> Difference:
+        """Compare a member as the new calls made it with the saved calls', or with another run's."""
+        differing = self._differing_parts(self.new, other or self.old, name, member)
         if not differing:
             return Difference.NONE
-        certain = differing - _differing_parts(described, other_seed.member(name, member))
+        certain = differing - self._differing_parts(self.old, self._other_seed, name, member)
         if not certain:
             return Difference.PERHAPS
         return Difference.SETTINGS if certain <= TENSOR_SETTINGS else Difference.CERTAIN
 
+    def depends_on(self, name: str, argument: str, nodes: list[str]) -> bool:
+        """Tell whether any of some nodes comes out otherwise without one argument of the node `name`."""
+        other = self._without[argument] if len(self.new.plan.changes(name)) > 1 else self.old
+        if name in other.failures or argument in other.required.get(name, ()):
+            return True
+        return any(self._node_differs(node, other) for node in nodes if _has_made(other, node))
 
-def _differing_parts(first: Description, second: Description) -> set[object]:
-    return {path for path in first.keys() | second.keys() if first.get(path) != second.get(path)}
+    def _node_differs(self, name: str, other: Builder) -> bool:
+        ours, theirs = (state_with_slots(run.modules[name]) for run in (self.new, other))
+        if list(members(ours)) != list(members(theirs)) or ours.get("training") != theirs.get("training"):
+            return True
+        return any(self.difference(name, member, other) is not Difference.NONE for member in members(ours))
+
+    def _differing_parts(
+        self, first_run: Builder, second_run: Builder, name: str, member: str
+    ) -> set[object]:
+        first: Description = self._describer(first_run).member(name, member)
+        second: Description = self._describer(second_run).member(name, member)
+        return {path for path in first.keys() | second.keys() if first.get(path) != second.get(path)}
 
 
-def extra_run(resources: Resources, variant: Variant, calls: list[str]) -> Builder:
-    """Run constructors only to compare their work. It leaves no mark on the caller's own modules."""
-    run = Builder(resources, variant)
-    with members_restored(resources.given_modules):
-        for name in calls:
-            run.build(name)
-    return run
+def _has_made(run: Builder, name: str) -> bool:
+    return name in run.modules and name not in run.failures
 
 
-class SharedGenerators:
-    """The global generators of Python and NumPy, so that two runs can draw the same numbers from them."""
-
-    def __init__(self) -> None:
-        self._python = random.getstate()
-        self._numpy = np.random.get_state(legacy=False)
-
-    def rewind(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
+def _set_generators(python_state: Any, numpy_state: Any) -> None:
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)

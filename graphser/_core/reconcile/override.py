@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from graphser._core.reconcile.additions import is_skipped, patch_of
-from graphser._core.reconcile.builder import Builder, Variant
-from graphser._core.reconcile.comparison import Comparison, Difference, SharedGenerators, extra_run
+from graphser._core.reconcile.additions import is_skipped
+from graphser._core.reconcile.builder import Builder
+from graphser._core.reconcile.comparison import Comparison, Difference
 from graphser._core.reconcile.override_checks import check_each_argument, check_no_override_is_lost
 from graphser._core.restore.made import Made, MemberOf, TensorSettings
 from graphser._core.state import Place, descendants, members, state_with_slots, take_member
@@ -22,24 +22,15 @@ from graphser.graph.graph import within
 
 def note_effects(new: Builder, made: Made) -> Builder:
     """Run the new calls in `new`, and put what they change into the patches. Return the saved calls' run."""
-    resources = new.resources
-    calls = [name for name in new.plan.held if resources.is_compared(name)]
-    generators = SharedGenerators()
-    for name in calls:
-        new.build(name)
-    generators.rewind()
-    old = extra_run(resources, Variant(saved_calls=True), calls)
-    other_seed = extra_run(resources, Variant(saved_calls=True, other_seed=True), calls)
-    comparison = Comparison(new, old, other_seed)
-
+    calls = [name for name in new.plan.held if new.resources.is_compared(name)]
+    comparison = Comparison(new, calls)
     left_alone = {name for name in calls if name not in new.plan.overrides and not _follows(name, new, made)}
     for name in new.plan.held:
         if comparison.covers(name) and new.makers.get(name) not in left_alone:
             _note_node(comparison, name, made)
     check_no_override_is_lost(new.plan, made)
-    for name in new.plan.overrides:
-        check_each_argument(new, name, made, generators)
-    return old
+    check_each_argument(comparison, made)
+    return comparison.old
 
 
 def _follows(name: str, new: Builder, made: Made) -> bool:
@@ -69,7 +60,7 @@ def _note_node(comparison: Comparison, name: str, made: Made) -> None:
     new_state = state_with_slots(new_module)
     old_state = state_with_slots(old_module)
     old_places = members(old_state)
-    patch = patch_of(made, name, new_module)
+    patch = made.patch_of(name, new_module)
 
     for member, place in members(new_state).items():
         value = place.get(new_state)

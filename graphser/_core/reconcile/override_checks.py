@@ -1,13 +1,14 @@
 """Sees to it that each argument of `override=` takes effect, or that the user is told."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from graphser._core.calls import argument_value
 from graphser._core.capture.describing import same_value
 from graphser._core.names import MISSING
-from graphser._core.reconcile.builder import Builder, Variant
-from graphser._core.reconcile.comparison import Comparison, Difference, SharedGenerators, extra_run
+from graphser._core.reconcile.builder import Builder
+from graphser._core.reconcile.comparison import Comparison
 from graphser._core.registry import Call
 from graphser._core.restore.made import Made
 from graphser._core.restore.plan import Plan
@@ -30,67 +31,50 @@ def check_no_override_is_lost(plan: Plan, made: Made) -> None:
                     )
 
 
-def check_each_argument(new: Builder, name: str, made: Made, generators: SharedGenerators) -> None:
-    """Note in the findings each of a node's new arguments that the model does not follow."""
-    if name not in new.saved_calls:  # no constructor that ran has it as an argument
-        made.findings.without_effect.append(f"{name!r} is no part of the model, so nothing follows from it.")
-        return
-    changes = new.plan.changes(name)
-    made_by_it = [node for node, maker in new.makers.items() if maker == name]
-    patch = made.patches.get(name)
-    saved_call = Call(*new.saved_calls[name].recall())
-    for argument, value in changes.items():
-        is_attribute = patch is not None and argument in patch.replaced
-        saved = argument_value(new.plan.class_of(name), saved_call, argument)
-        if same_value(saved, value):
-            _note_edits(new, made_by_it, made, argument, value if is_attribute else MISSING)
-        elif is_attribute or (len(changes) == 1 and any(node in made.patches for node in made_by_it)):
+def check_each_argument(comparison: Comparison, made: Made) -> None:
+    """Note in the findings each new argument that the model does not follow."""
+    new = comparison.new
+    within_reach = defaultdict(list)  # by node: those that its constructor made or was given
+    for node in new.modules:
+        for author in new.authors(node):
+            within_reach[author].append(node)
+    for name in new.plan.overrides:
+        if name not in new.saved_calls:  # it was only an argument, and nothing that ran took it
+            made.findings.without_effect.append(f"{name!r} is no part of the model, so nothing follows.")
             continue
-        elif not _makes_a_difference(new, name, argument, generators):
-            made.findings.without_effect.append(
-                f"{join_path(name, argument)} has no effect. Its constructor makes the same with it, but "
-                "perhaps for initial or random values, in whose place the saved ones stay."
-            )
+        for argument in new.plan.changes(name):
+            if remark := _remark(comparison, made, name, argument, within_reach[name]):
+                made.findings.without_effect.append(f"{join_path(name, argument)} {remark}")
 
 
-def _makes_a_difference(new: Builder, name: str, argument: str, generators: SharedGenerators) -> bool:
-    """Run a node's constructor with and without one of its new arguments."""
-    without = Variant(without=(name, argument))
-    runs = []
-    for variant in (Variant(), without, without._replace(other_seed=True)):
-        if not variant.other_seed:
-            generators.rewind()
-        runs.append(extra_run(new.resources, variant, [name]))
-    comparison = Comparison(*runs)
-    if not comparison.covers(name):  # it cannot do without
-        return True
-    return any(_differs(comparison, node) for node in runs[0].modules if comparison.covers(node))
-
-
-def _differs(comparison: Comparison, name: str) -> bool:
-    modules = comparison.new.modules[name], comparison.old.modules[name]
-    after, before = (list(members(state_with_slots(module))) for module in modules)
-    if after != before or modules[0].training != modules[1].training:
-        return True
-    return any(comparison.difference(name, member) is not Difference.NONE for member in after)
-
-
-def _note_edits(new: Builder, nodes: list[str], made: Made, argument: str, value: Any) -> None:
-    """Warn of edits since construction, which an argument that is as before cannot undo.
-
-    If the argument is known to be stored as it is, `value` narrows them to the members that it was given to.
-    """
-    edited = [
-        path
-        for node in nodes
-        for path, constructed in _edited_members(new, node, made)
-        if value is MISSING or same_value(constructed, value)
-    ]
-    if edited:
-        made.findings.without_effect.append(
-            f"{join_path(nodes[0], argument)} is what the module was built with, so it does not undo later "
-            f"edits. These stay as they were saved: {', '.join(edited)}. Override or set them directly."
+def _remark(comparison: Comparison, made: Made, name: str, argument: str, nodes: list[str]) -> str | None:
+    """Say what is amiss with one argument of one node, whose constructor has had a hand in `nodes`."""
+    new = comparison.new
+    value = new.plan.changes(name)[argument]
+    saved_call = Call(*new.saved_calls[name].recall())
+    is_attribute = name in made.patches and argument in made.patches[name].replaced
+    if same_value(value, argument_value(new.plan.class_of(name), saved_call, argument)):
+        # Both calls are equal, so they cannot show where the argument goes. If it is stored as it is,
+        # then only members with that value are suspects.
+        edited = [
+            path
+            for node in nodes
+            if new.makers.get(node) == name
+            for path, constructed in _edited_members(new, node, made)
+            if not is_attribute or same_value(constructed, value)
+        ]
+        if not edited:
+            return None
+        return (
+            "is what the module was built with, so it does not undo later edits. These stay as they were "
+            f"saved: {', '.join(edited)}. Override or set them directly."
         )
+    if is_attribute or comparison.depends_on(name, argument, nodes):
+        return None
+    return (
+        "has no effect. Its constructor makes the same with it, but perhaps for initial or random values, "
+        "in whose place the saved ones stay."
+    )
 
 
 def _edited_members(new: Builder, name: str, made: Made) -> Iterator[tuple[str, Any]]:
@@ -100,9 +84,9 @@ def _edited_members(new: Builder, name: str, made: Made) -> Iterator[tuple[str, 
     replaced = made.patches[name].replaced if name in made.patches else {}
     for member, place in members(state).items():
         constructed = place.get(state)
-        saved = node.attributes.get(member, constructed)
-        is_other = type(saved) in ATOMS and type(constructed) in ATOMS and not same_value(saved, constructed)
+        saved = node.attributes.get(member, MISSING)
+        is_other_value = type(saved) in ATOMS and not same_value(saved, constructed)
         child = node.children.get(member)
         is_other_child = child is not None and child.target_id not in new.modules
-        if member not in replaced and (is_other or is_other_child or member in node.deleted):
+        if member not in replaced and (is_other_value or is_other_child or member in node.deleted):
             yield join_path(name, member), constructed

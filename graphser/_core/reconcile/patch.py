@@ -74,6 +74,9 @@ class _Patcher:
 
         for member in saved_places.keys() & patch.settings.keys():
             _apply_settings(saved_places[member].get(state), patch.settings[member])
+        for member, items in patch.added_items.items():
+            if isinstance(state.get(member), dict):
+                state[member].update({key: items[key] for key in items if key not in state[member]})
         if patch.training is not None:
             state["training"] = patch.training
 
@@ -120,9 +123,9 @@ class _Patcher:
         tensors = self._without_values(join_path(name, member), value)
         if missing := [path for path, tensor in tensors.items() if isinstance(tensor, nn.Parameter)]:
             raise RestoreError(
-                f"{node.cls} now has parameters for which the file has no values: {', '.join(missing)}. "
-                "Load it with the code that saved it; or build the new model, and fill it from "
-                "graphser.inspect(file).param_values()."
+                f"The code now makes parameters for which the file has no values: {', '.join(missing)}. "
+                "Load it with the code that saved it. Or build the new model, and copy the saved values into "
+                "it from graphser.inspect(file).param_values(), which is {node: {name: tensor}}."
             )
         is_shifted = name in self._made.findings.renumbered and member.isdigit()
         return not is_shifted or is_skipped(node, member)
@@ -166,7 +169,8 @@ class _Patcher:
 
     def _convert(self, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
         """Move a tensor as `Module.to` would: a parameter in place, and any other as a copy."""
-        if id(tensor) in self._settled or not tensor.is_leaf:
+        is_copied = id(tensor) in self._made.borrowed and not isinstance(tensor, nn.Parameter)
+        if (id(tensor) in self._settled and not is_copied) or not tensor.is_leaf:
             return tensor
         follows = dtype is not None and tensor.dtype == torch.get_default_dtype()
         moved = tensor.data.to(self._plan.placement.device, dtype if follows else tensor.dtype)

@@ -126,7 +126,7 @@ class Sandbox(TorchFunctionMode):
         tensors = _tensors_in([*args, *kwargs.values()])
         if name in _FILLS and len(tensors) == 1 and self._defer_fill(func, name, tensors[0], args, kwargs):
             return tensors[0]
-        self._prepare(name, tensors, args)
+        self._prepare(name, tensors, args, kwargs)
         if name in FACTORIES:
             return self._create(func, name, args, kwargs)
         if not self.budget.waived:
@@ -138,7 +138,7 @@ class Sandbox(TorchFunctionMode):
                 self.budget.charge(result.numel() * result.itemsize)
         return result
 
-    def _prepare(self, name: str, tensors: list[Tensor], args: Any) -> None:
+    def _prepare(self, name: str, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]) -> None:
         """Give a call's tensors their values if it reads them, and a back-up if it writes them."""
         if (
             not tensors
@@ -151,9 +151,8 @@ class Sandbox(TorchFunctionMode):
             return
         for tensor in tensors:
             self.writes.apply(tensor)
-        is_in_place = name.endswith("_") and not name.endswith("__")
-        if is_in_place or name == "__setitem__":  # `+=` arrives as `add_`
-            self.writes.before_write(tensors[0])
+        for tensor in _written_by(name, tensors, kwargs):
+            self.writes.before_write(tensor)
 
     def _defer_fill(self, func: Any, name: str, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:
         if nn.parameter.is_lazy(tensor):
@@ -188,7 +187,8 @@ class Sandbox(TorchFunctionMode):
             self.writes.defer(result, functools.partial(_FILLS_OF_FACTORIES[name], generator=generator))
         else:
             result = self._call(func, name, args, kwargs)
-        self.writes.note_allocated(result)
+        if kwargs.get("out") is None:
+            self.writes.note_allocated(result)
         self.budget.charge(result.numel() * result.itemsize - nbytes)
         return result
 
@@ -200,7 +200,11 @@ class Sandbox(TorchFunctionMode):
             shape = tensors[0].shape if tensors else _sizes_in(args, kwargs)
             device = tensors[0].device if tensors else torch.device(kwargs.get("device") or "cpu")
             kwargs = {**kwargs, "generator": self._generator(name, shape, device)}
-        elif "training" in kwargs and any(part in name for part in _RANDOM_IN_TRAINING):
+        elif (
+            "training" in kwargs
+            and any(part in name for part in _RANDOM_IN_TRAINING)
+            and self._chooses_generator(kwargs)
+        ):
             kwargs = {**kwargs, "training": False}  # the constructor runs a layer only to learn a shape
         return func(*args, **kwargs)
 
@@ -215,6 +219,15 @@ class Sandbox(TorchFunctionMode):
         self._draws[kind] += 1
         seed = xxh3_64_intdigest(ascii((self._seed, kind, self._draws[kind])).encode())
         return torch.Generator("cpu" if device.type == "meta" else device).manual_seed(seed)
+
+
+def _written_by(name: str, tensors: list[Tensor], kwargs: dict[str, Any]) -> list[Tensor]:
+    """List the tensors that a call may write into."""
+    if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):  # `+=` arrives as `add_`
+        return tensors[:1]
+    if name in ("batch_norm", "instance_norm"):  # their running statistics
+        return tensors[1:]
+    return _tensors_in([kwargs.get("out")])
 
 
 def _guards(cls: type, call: Call) -> Iterable[Any]:

@@ -2,6 +2,7 @@
 
 import enum
 from collections import defaultdict
+from collections.abc import Collection
 from typing import NamedTuple
 
 from torch import nn
@@ -29,12 +30,14 @@ class Reason(enum.Enum):
 
 class Work(NamedTuple):
     reasons: dict[str, set[Reason]]  # by node, parents first
-    missing_code: dict[str, list[str]]  # by node: the attributes that name what is gone
+    missing_code: set[Term]  # the names and inner functions that the installed code no longer has
+    attributes_with_missing_code: dict[str, list[str]]  # by node
 
 
 def survey(plan: Plan) -> Work:
     by_class = {name: _reasons_of_class(plan, name) for name in plan.classes}
-    missing_code = _attributes_with_missing_code(plan)
+    missing_code = _missing_code(plan)
+    broken_attributes = _attributes_with_missing_code(plan, missing_code)
     callers = _callers_of_overridden(plan)
     reasons = {}
     for name in plan.held:
@@ -44,7 +47,7 @@ def survey(plan: Plan) -> Work:
             found.discard(Reason.SIDE_EFFECTS)
         if node.skipped:
             found.add(Reason.SKIPPED)
-        if name in missing_code:
+        if name in broken_attributes:
             found.add(Reason.MISSING_CODE)
         if name in plan.overrides:
             found.add(Reason.OVERRIDDEN)
@@ -52,7 +55,7 @@ def survey(plan: Plan) -> Work:
             found.add(Reason.TAKES_OVERRIDDEN)
         if found:
             reasons[name] = found
-    return Work(reasons, missing_code)
+    return Work(reasons, missing_code, broken_attributes)
 
 
 def _reasons_of_class(plan: Plan, name: Name) -> list[Reason]:
@@ -110,14 +113,17 @@ def without_call(plan: Plan, name: str) -> RestoreError:
     )
 
 
-def _attributes_with_missing_code(plan: Plan) -> dict[str, list[str]]:
-    missing = _missing_code(plan)
+def _attributes_with_missing_code(plan: Plan, missing: set[Term]) -> dict[str, list[str]]:
     found = defaultdict(list)
     for name in plan.held if missing else ():
         for key, term in plan.graph.nodes[name].attributes.items():
-            if any(type(each) in (Name, ValueRef) and each in missing for each in within(plan.graph, term)):
+            if names_missing_code(plan, term, missing):
                 found[name].append(key)
     return dict(found)
+
+
+def names_missing_code(plan: Plan, term: Term, missing: Collection[Term]) -> bool:
+    return any(type(each) in (Name, ValueRef) and each in missing for each in within(plan.graph, term))
 
 
 def _missing_code(plan: Plan) -> set[Term]:
@@ -127,7 +133,7 @@ def _missing_code(plan: Plan) -> set[Term]:
     for index, entry in enumerate(plan.graph.values):
         if entry[0] == "inner" and (function := InnerFunctionEntry(*entry)).name in plan.part.names:
             inner_names.add(function.name)
-            if is_gone(plan, function):
+            if _is_gone(plan, function):
                 missing.add(ValueRef(index))
     for name in plan.part.names - inner_names:
         try:
@@ -137,7 +143,7 @@ def _missing_code(plan: Plan) -> set[Term]:
     return missing
 
 
-def is_gone(plan: Plan, function: InnerFunctionEntry) -> bool:
+def _is_gone(plan: Plan, function: InnerFunctionEntry) -> bool:
     """Tell whether the installed code lacks an inner function, or has another source for it."""
     try:
         find_inner_function(plan.names.resolve_enclosing(function.name), function.name, function.digest)

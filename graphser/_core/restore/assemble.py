@@ -52,8 +52,8 @@ def assemble(plan: Plan, made: Made) -> Model:
     model = Model(plan, made)
     model.tensors.read(plan.part.blocks)
 
-    # A helper object may look into the modules that it holds while it is rebuilt. So attributes that
-    # lead to a module wait for a second pass, which fills a module before whatever refers to it.
+    # A helper object may look into the modules that it holds while it is rebuilt. So attributes with
+    # such helpers wait for a second pass, which fills a module before whatever refers to it.
     waiting = attributes_that_wait(plan.graph, plan.held)
     for name, patch in made.patches.items():
         if patch.fallbacks:

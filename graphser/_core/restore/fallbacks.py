@@ -1,6 +1,6 @@
 """Decodes a value that names a function which is gone, such as a lambda whose source has changed."""
 
-import itertools
+from collections import OrderedDict
 from typing import Any
 
 from torch import nn
@@ -28,17 +28,22 @@ def decode_with_fallback(decoder: Decoder, term: Term, made: Any) -> Any:
             return type(made)(
                 (key, decode_with_fallback(decoder, item, made.get(key))) for key, item in pairs
             )
-        if kind == "hooks" and isinstance(made, dict):
+        if kind == "hooks" and isinstance(made, list):
             return _decode_hooks(decoder, HooksEntry.of(entry), made)
         if callable(made) and not isinstance(made, nn.Module):
             return made
         raise
 
 
-def _decode_hooks(decoder: Decoder, saved: HooksEntry, made: dict[int, Any]) -> dict[int, Any]:
-    """Hooks have other ids in each process, so they are paired by position."""
-    table = type(made)()
-    made_hooks = itertools.chain(made.values(), itertools.repeat(None))
-    for number, term, made_hook in zip(saved.numbers, saved.hooks, made_hooks):
-        table[fresh_id(decoder, number)] = decode_with_fallback(decoder, term, made_hook)
+def _decode_hooks(decoder: Decoder, saved: HooksEntry, successors: list[Any]) -> OrderedDict[int, Any]:
+    table = OrderedDict()
+    remaining = list(successors)
+    for number, term in zip(saved.numbers, saved.hooks):
+        try:
+            hook = decoder.decode(term)
+        except Unresolved:
+            if not remaining:
+                raise
+            hook = remaining.pop(0)
+        table[fresh_id(decoder, number)] = hook
     return table

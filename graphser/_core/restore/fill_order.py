@@ -3,7 +3,7 @@
 A *helper* is any object that is rebuilt by its own code: its `__reduce__` or its `__setstate__`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from graphser.graph import Graph, NodePointer, Term, ValueRef
 from graphser.graph.entries import OBJECT_KINDS
@@ -12,32 +12,41 @@ from graphser.graph.terms import ATOMS, references
 
 
 def attributes_that_wait(graph: Graph, nodes: list[str]) -> dict[str, list[str]]:
-    """List, by node, the attributes that lead to a node. Without any helper, none has to wait."""
-    if not any(entry[0] in OBJECT_KINDS for entry in graph.values):
+    """List, by node, the attributes that lead both to a helper and to a node."""
+    helpers = {index for index, entry in enumerate(graph.values) if entry[0] in OBJECT_KINDS}
+    if not helpers:
         return {}
+    for_helper = _Search(graph, lambda found: type(found) is ValueRef and found in helpers)
+    for_node = _Search(graph, lambda found: type(found) is NodePointer)
     waiting: dict[str, list[str]] = {}
-    without_nodes: set[int] = set()
     for name in nodes:
         for key, term in graph.nodes[name].attributes.items():
-            if type(term) not in ATOMS and _leads_to_node(graph, term, without_nodes):
+            if type(term) not in ATOMS and for_node.succeeds(term) and for_helper.succeeds(term):
                 waiting.setdefault(name, []).append(key)
     return waiting
 
 
-def _leads_to_node(graph: Graph, term: Term, without_nodes: set[int]) -> bool:
-    """`without_nodes` gathers the values that lead to none, so that a shared one is searched once."""
-    searched: list[int] = []
-    for found in within(graph, term, without_nodes):
-        if type(found) is NodePointer:
-            without_nodes.difference_update(searched)
-            return True
-        if type(found) is ValueRef:
-            searched.append(found)
-    return False
+class _Search:
+    """Looks for one kind of reference within terms. A value that has none is searched only once."""
+
+    def __init__(self, graph: Graph, is_wanted: Callable[[Term], bool]) -> None:
+        self._graph = graph
+        self._is_wanted = is_wanted
+        self._in_vain: set[int] = set()
+
+    def succeeds(self, term: Term) -> bool:
+        searched: list[int] = []
+        for found in within(self._graph, term, self._in_vain):
+            if type(found) is ValueRef:
+                searched.append(found)
+            if self._is_wanted(found):
+                self._in_vain.difference_update(searched)
+                return True
+        return False
 
 
 def dependencies_first(graph: Graph, nodes: list[str], waiting: dict[str, list[str]]) -> Iterable[str]:
-    """Order nodes so that each follows its children and what its waiting attributes lead to.
+    """Order nodes so that each follows its children and what its attributes lead to.
 
     In a circle, the node that was reached first comes last, as with pickle.
     """
@@ -48,8 +57,7 @@ def dependencies_first(graph: Graph, nodes: list[str], waiting: dict[str, list[s
         if type(reference) is ValueRef:
             return references(graph.values[reference])
         node = graph.nodes[reference.target_id]
-        attributes = [node.attributes[key] for key in waiting.get(reference.target_id, ())]
-        return references([node.children, attributes])
+        return references([node.children, node.attributes])
 
     order = []
     seen = set()

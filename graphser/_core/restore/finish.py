@@ -9,6 +9,7 @@ from graphser._core.code.packages import is_stock_class
 from graphser._core.expansion import check_expansion_limit, check_fully_stored, is_flat
 from graphser._core.registry import rules_for
 from graphser._core.restore.assemble import Model
+from graphser._core.restore.changed_names import note_changed_names
 from graphser._core.restore.made import Made
 from graphser._core.restore.recordings import restore_recordings
 from graphser._core.state import BLANK, join_path
@@ -35,6 +36,7 @@ def finish(model: Model, made: Made) -> Restored:
         _run_on_load_rules(model.instances[name])
     for obj in model.decoder.objects:
         _run_on_load_rules(obj)
+    note_changed_names(model, made)
     return Restored(root, _tops(model), plan.prefix, _saved_parameters(model) if plan.overrides else {})
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from graphser._core.registry import Call
-from graphser._core.state import Member
+from graphser._core.state import Member, members, state_with_slots
 from graphser.graph import Source
 
 
@@ -27,7 +27,9 @@ class ConstructorPatch:
 
     # Members that the file lacks, because the code is new or `skip=` left them out.
     added: dict[str, Member] = field(default_factory=dict)
+    added_items: dict[str, dict[Any, Any]] = field(default_factory=dict)  # by saved dict: those about them
     # Attributes whose saved value names code that is gone, with what the constructor now puts there.
+    # For a table of hooks, that is a list with a successor for each hook that is gone.
     fallbacks: dict[str, Any] = field(default_factory=dict)
 
     # The effects of `override=`.
@@ -41,7 +43,7 @@ class ConstructorPatch:
     def values(self) -> list[Any]:
         """List what the patch keeps of the constructor's work."""
         members = [*self.added.values(), *self.replaced.values()]
-        return [*(member.value for member in members), *self.fallbacks.values()]
+        return [*(member.value for member in members), *self.added_items.values(), *self.fallbacks.values()]
 
     def follows_override(self) -> bool:
         return bool(self.replaced or self.removed or self.moved or self.settings) or self.training is not None
@@ -58,6 +60,8 @@ class Findings:
 
     added: list[MemberOf] = field(default_factory=list)  # by changed code
     discarded: list[MemberOf] = field(default_factory=list)  # made by code that seems unchanged
+    lacking: list[MemberOf] = field(default_factory=list)  # set by changed code that could not be run
+    left_over: list[MemberOf] = field(default_factory=list)  # saved, and no longer set by the code
     renumbered: list[str] = field(default_factory=list)  # containers whose new layers were left out
     fallbacks: dict[str, str] = field(default_factory=dict)  # by path: why the saved value was not used
     failures: dict[str, str] = field(default_factory=dict)  # by node: what its constructor raised
@@ -70,7 +74,8 @@ class Findings:
 @dataclass
 class Made:
     source: Source  # of the tensors; it does not read again what a constructor's arguments have read
-    constructed: set[str] = field(default_factory=set)  # the nodes that a constructor made
+    # The nodes that a constructor made, each with the names of its members if its class has changed.
+    constructed: dict[str, set[str]] = field(default_factory=dict)
     patches: dict[str, ConstructorPatch] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
 
@@ -82,3 +87,12 @@ class Made:
     borrowed: dict[int, Any] = field(default_factory=dict)  # by id: globals, and the caller's own modules
     hook_handles: list[RemovableHandle] = field(default_factory=list)  # those that patches hold
     calls: dict[str, Call | None] = field(default_factory=dict)  # of children, as an override made them
+
+    def patch_of(self, name: str, module: Any) -> ConstructorPatch:
+        """Return a node's patch, and start one from its constructed module if it has none."""
+        if name not in self.patches:
+            self.patches[name] = ConstructorPatch(order=list(members(state_with_slots(module))))
+        return self.patches[name]
+
+    def kept_values(self) -> list[Any]:
+        return [value for patch in self.patches.values() for value in patch.values()]

@@ -5,32 +5,28 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 
-from graphser._core.code.assignments import assignments_of
 from graphser._core.registry import version_of
-from graphser._core.restore.assemble import Model
 from graphser._core.restore.audit import base_packages, packages_of_other_releases
 from graphser._core.restore.made import Findings, Made, MemberOf
 from graphser._core.restore.plan import Plan
-from graphser._core.state import join_path, members, state_with_slots
+from graphser._core.state import join_path
 from graphser._terminal import printable
 
 _HOW_TO_RECORD = "build models inside `with graphser.GraphManager():`"
 
 
-def issue_warnings(model: Model, made: Made) -> None:
+def issue_warnings(plan: Plan, made: Made) -> None:
     about_code = [
-        *_about_constructors(model.plan, made.findings),
-        *_about_assignments(model, made),
-        *_about_releases(model.plan, made),
+        *_about_members(plan, made.findings),
+        *_about_releases(plan, made),
     ]
-    about_override = list(_about_override(model.plan, made.findings))
+    about_override = list(_about_override(plan, made.findings))
     for sentences in (about_code, about_override):
         if sentences:
             warnings.warn("\n".join(map(printable, sentences)), stacklevel=_callers_level())
 
 
-def _about_constructors(plan: Plan, findings: Findings) -> Iterator[str]:
-    """Tell what came of the constructors that ran."""
+def _about_members(plan: Plan, findings: Findings) -> Iterator[str]:
     for name, error in findings.failures.items():
         yield (
             f"The constructor of {plan.graph.nodes[name].cls} failed for the node {name!r} with {error}, "
@@ -39,13 +35,25 @@ def _about_constructors(plan: Plan, findings: Findings) -> Iterator[str]:
     if findings.added:
         yield (
             "The code now sets attributes that the file lacks, so the model has them from the constructor: "
-            f"{_listed(plan, findings.added)}. Check the outputs. Saving the model again ends this warning."
+            f"{_listed(plan, findings.added)}. Check the outputs: anything computed from weights has "
+            "used their initial values. Saving the model again ends this warning."
         )
     if findings.discarded:
         yield (
             "A constructor made more than the file holds, although no change to its code was found. The "
             f"model is as it was saved, without these: {_listed(plan, findings.discarded)}. If it needs "
             "them, set them after loading."
+        )
+    if findings.lacking:
+        yield (
+            "The code sets attributes that the file lacks, and no constructor could supply them: "
+            f"{_listed(plan, findings.lacking)}. Unless you had deleted them, set them after loading. "
+            f"To avoid this, {_HOW_TO_RECORD}."
+        )
+    if findings.left_over:
+        yield (
+            "The code no longer sets attributes that the file holds. The model keeps them, but may no "
+            f"longer use them: {_listed(plan, findings.left_over)}. Check the outputs."
         )
     for name in findings.renumbered:
         yield (
@@ -54,43 +62,6 @@ def _about_constructors(plan: Plan, findings: Findings) -> Iterator[str]:
         )
     for path, reason in findings.fallbacks.items():
         yield f"{path} has what the constructor now puts there, because: {reason}"
-
-
-def _about_assignments(model: Model, made: Made) -> Iterator[str]:
-    """Compare the names that changed code sets with those that the model has."""
-    plan = model.plan
-    lacking = []
-    left_over = []
-    assignments = {name: assignments_of(plan.classes[name]) for name in plan.changed}
-    for name in plan.held if assignments else ():
-        node = plan.graph.nodes[name]
-        if node.cls not in assignments:
-            continue
-        now = assignments[node.cls]
-        fingerprint = plan.graph.fingerprints.get(node.cls)
-        # Without a fingerprint, a name that is only set under a condition may always have been there.
-        before = set(fingerprint.assigned) if fingerprint else now.possible
-        state = state_with_slots(model.instances[name])
-        present = {*state, *members(state)}
-        if name not in made.constructed:
-            expected = now.certain | (now.possible - before)
-            lacking += [
-                MemberOf(name, key) for key in sorted(expected - present - {*node.skipped, *node.deleted})
-            ]
-        still_made = made.patches[name].order if name in made.patches else ()
-        left_over += [
-            MemberOf(name, key) for key in sorted((before - now.possible) & present) if key not in still_made
-        ]
-    if lacking:
-        yield (
-            "The code now sets attributes that the file lacks, and no constructor could supply them: "
-            f"{_listed(plan, lacking)}. Set them after loading; to avoid this, {_HOW_TO_RECORD}."
-        )
-    if left_over:
-        yield (
-            "The code no longer sets attributes that the file holds. The model keeps them, but may no "
-            f"longer use them: {_listed(plan, left_over)}. Check the outputs."
-        )
 
 
 def _about_releases(plan: Plan, made: Made) -> Iterator[str]:

@@ -66,6 +66,14 @@ def leave_out_weight_aliases(module: nn.RNNBase, state: dict[str, Any]) -> None:
     state["_flat_weights"] = state["_flat_weight_refs"] = None
 
 
+@on_fill(nn.RNNBase)
+def alias_weights_early(module: nn.RNNBase) -> None:
+    """A helper object may run the layer while it is rebuilt. Other names than text are refused later."""
+    names = vars(module).get("_flat_weights_names")
+    if type(names) is list and all(type(name) is str for name in names):
+        alias_weights(module)
+
+
 @on_load(nn.RNNBase)
 @on_change(nn.RNNBase)
 def alias_weights(module: nn.RNNBase) -> None:

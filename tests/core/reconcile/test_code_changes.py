@@ -2,9 +2,11 @@
 
 import ast
 import copy
+import importlib
 import io
 import re
 import sys
+import textwrap
 import threading
 import warnings
 
@@ -324,8 +326,31 @@ def test_nor_does_that_of_a_child_whose_parent_has_changed(install):
     child = "@graphser.register\nclass Tail(nn.Sequential):\n"
     child += "    def __init__(self, act={}): super().__init__(*[act()] if act else [])"
     data = graphser.dumps(install("self.tail = self.Tail()", members=child.format("None")).Net(2))
-    install("self.tail, self.extra = self.Tail(), 1", members=child.format("nn.Tanh"))
-    assert len(load_with_additions(data, "extra").tail) == 0
+    install("self.tail = self.Tail()", members=child.format("nn.Tanh"))
+    assert len(load(data).tail) == 0
+    install("self.tail = self.Tail()\nself.run = self.tail.forward", members=child.format("nn.Tanh"))
+    new = load_with_additions(data, "run")
+    assert len(new.tail) == 0 and new.run.__self__ is new.tail
+
+
+def test_nor_does_that_of_a_base_class(install, tmp_path):
+    def define(default, line):
+        install()
+        source = f"""
+            import graphser
+            from torch import nn
+            class Base(nn.Sequential):
+                def __init__(self, softmax={default}): super().__init__(*[nn.Softmax(-1)] * softmax)
+            @graphser.register
+            class Net(Base):
+                def __init__(self, **options): super().__init__(**options); {line}
+        """
+        (tmp_path / "user_code.py").write_text(textwrap.dedent(source))
+        return importlib.reload(sys.modules["user_code"])
+
+    data = graphser.dumps(define(False, "").Net())
+    define(True, "self.extra = 1")
+    assert len(load_with_additions(data, "extra")) == 0
 
 
 def test_a_default_needs_no_trust_of_its_own(install):
@@ -347,7 +372,7 @@ def test_an_unrecorded_class_that_sets_more_gets_one_warning(install, line):
     old = install(conditional, members=method, record=False).Net(2)
     data = graphser.dumps([old, copy.deepcopy(old)])
     install(conditional + line, members=method, record=False)
-    with pytest.warns(UserWarning, match=r"could supply them: 0\.b \(and 1 like it\)\. Set") as caught:
+    with pytest.warns(UserWarning, match=r"could supply them: 0\.b \(and 1 like it\)\. Unless") as caught:
         assert_same(load(data)[0], old)
     assert len(caught) == 1
 
@@ -412,3 +437,74 @@ def test_the_advice_to_rename_works(install, tmp_path, first_try, gone, now):
         graphser.loads(data, trust=trust, rename=first_try)
     (key,) = ast.literal_eval(re.search(r"rename=(\{.*?\})", str(caught.value))[1])
     assert graphser.loads(data, trust=trust, rename=first_try | {key: f"moved_code.{now}"}).g() == 1
+
+
+@pytest.mark.parametrize(
+    "successor", ["self.double_it", "functools.partial(Net.double_it, self)", "lambda m, a, y: y + y"]
+)
+def test_a_hook_that_was_rewritten_runs_once(install, successor):
+    members = "global functools; import functools\ndef double_it(self, m, a, y): return 2 * y"
+    old = install("self.register_forward_hook(lambda m, a, y: 2 * y)", members=members).Net(2)
+    data = graphser.dumps(old)
+    install(f"self.register_forward_hook({successor})", members=members)
+    with pytest.warns(UserWarning, match="^_forward_hooks has what the constructor now puts there"):
+        assert torch.equal(load(data)(X), old(X))
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(2, 2), lambda: zoo.Remembers(2)])
+def test_what_the_code_now_adds_to_an_argument(install, make):
+    data = graphser.dumps(install("self.inner = inner", ", inner").Net(2, make()))
+    install("self.inner = inner\ninner.register_buffer('scale', torch.ones(1))", ", inner")
+    with pytest.warns(UserWarning, match="from the constructor: inner.scale. "):
+        assert graphser.loads(data, trust=["user_code", "zoo"]).inner.scale == 1
+
+
+def test_a_change_in_a_module_beside_the_class_counts(install, tmp_path):
+    def define(line):
+        (tmp_path / "user_utils.py").write_text(f"def prepare(module): {line}")
+        sys.modules.pop("user_utils", None)
+        importlib.invalidate_caches()
+        return install("prepare(self)", members="global prepare; from user_utils import prepare")
+
+    data = graphser.dumps(define("pass").Net(2))
+    define("module.gain = 2")
+    assert load_with_additions(data, "gain").gain == 2
+    del sys.modules["user_utils"]
+
+
+def test_a_model_that_lacks_something_still_does_after_another_save(install):
+    data = graphser.dumps(install(record=False).Net(2))
+    install("self.gain = 2", record=False)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="could supply them: gain"):
+            model = load(data)
+        data = graphser.dumps(model)
+    model.gain = 2
+    assert load(graphser.dumps(model)).gain == 2
+
+
+def test_what_an_unrecorded_model_had_lost_before_is_no_news(install):
+    old = install("self.head = nn.ReLU()", record=False).Net(2)
+    del old.head
+    data = graphser.dumps(old)
+    install("assert width\nself.head = nn.ReLU()", record=False)
+    assert_same(load(data), old)
+
+
+def test_a_new_prior_counts(monkeypatch):
+    def init(self):
+        gpytorch.kernels.RBFKernel.__init__(self)
+        self.register_prior("wide", gpytorch.priors.NormalPrior(0.0, 9.0), "raw_lengthscale")
+
+    with graphser.GraphManager():
+        old = OwnKernel()
+    data = graphser.dumps(old)
+    monkeypatch.setattr(OwnKernel, "__init__", init)
+    with pytest.warns(UserWarning, match="from the constructor: wide. "):
+        kernel = graphser.loads(data, trust=[OwnKernel])
+    assert [(name, prior) for name, _, prior, *_ in kernel.named_priors()] == [("wide", kernel.wide)]
+
+
+class OwnKernel(gpytorch.kernels.RBFKernel):
+    def __init__(self):
+        super().__init__()

@@ -8,6 +8,7 @@ import random
 import re
 import time
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -163,6 +164,7 @@ def test_a_module_that_takes_the_overridden_one_follows():
 @pytest.mark.parametrize("build", [lambda make: make(), recorded])
 def test_active_dims_under_scale_kernels(build):
     def kernel(dims):
+        torch.manual_seed(0)
         return zoo.nudge(kernels.ScaleKernel(kernels.ScaleKernel(kernels.RBFKernel(active_dims=dims))))
 
     loaded = roundtrip(build(lambda: kernel([0])), override={"base_kernel.base_kernel": {"active_dims": [1]}})
@@ -182,7 +184,6 @@ def test_one_layer_of_an_unrecorded_stack_changes_alone():
     assert [layer.dropout.p for layer in loaded.layers] == [0.0, 0.1]
 
 
-@pytest.mark.filterwarnings("ignore:enable_nested_tensor", "ignore:override. no saved values")
 @pytest.mark.parametrize("build", [lambda make: make(), recorded])
 @pytest.mark.parametrize(
     ("cls", "changes"),
@@ -197,6 +198,7 @@ def test_one_layer_of_an_unrecorded_stack_changes_alone():
     ],
 )
 def test_arguments_that_a_signature_hides(build, cls, changes):
+    warnings.filterwarnings("ignore", "enable_nested_tensor|override: no saved values")
     names = ["input_size", "hidden_size"]
     if cls is nn.Transformer:
         names = ["d_model", "nhead", "num_encoder_layers", "num_decoder_layers", "dim_feedforward"]

@@ -1,5 +1,6 @@
 """Unchanged code gives the saved model and nothing else, whatever a constructor does this time."""
 
+import contextlib
 import functools
 import io
 import threading
@@ -102,16 +103,17 @@ class InitialisesShared(nn.Module):
         self.stem, self.head = SHARED, nn.Linear(100, width)
         nn.init.normal_(self.stem.weight)
         self.stem.bias.data.zero_()
+        nn.init.eye_(self.stem.weight)
         self.stem.bias.requires_grad = False
 
 
-@pytest.mark.filterwarnings("ignore:override")
 @pytest.mark.parametrize("override", [None, {"": {"width": 3}}])
 @pytest.mark.parametrize("copy", [graphser.rebuild, functools.partial(roundtrip, trust=[InitialisesShared])])
 def test_a_shared_layer_keeps_its_trained_values(copy, override):
     model = recorded(InitialisesShared)
     trained = graphser.rebuild(zoo.nudge(model.requires_grad_()).stem)
-    loaded = copy(model, override=override)
+    with pytest.warns(match="head.weight") if override else contextlib.nullcontext():
+        loaded = copy(model, override=override)
     assert loaded.stem is not SHARED
     assert_same(loaded.stem, trained)
     assert_same(SHARED, trained)
@@ -167,17 +169,17 @@ class CountingFile(io.BytesIO):
         return data
 
 
-@pytest.mark.filterwarnings("ignore:The code now sets", "ignore:override")
 @pytest.mark.parametrize("override", [None, {"": {"width": 3}}])
 def test_tensors_are_read_once(install, override):
     body = "self.backbone, self.data = backbone, data"
     backbone = zoo.Remembers(50)
     data = graphser.dumps(install(body, ", backbone, data").Net(2, backbone, zoo.data(500)))
-    install(body + "\nself.total = data.sum() + backbone.fc.weight.sum()", ", backbone, data")
+    install(body + "\nself.total = data.sum()", ", backbone, data")
     file = CountingFile(data)
-    loaded = graphser.load(file, trust=["user_code", "zoo"], override=override)
+    with pytest.warns(match="constructor: total|initialised: fc.weight, fc.bias"):
+        loaded = graphser.load(file, trust=["user_code", "zoo"], override=override)
     assert file.bytes_read == len(data)
-    assert loaded.total == zoo.data(500).sum() + backbone.fc.weight.sum()
+    assert loaded.total == zoo.data(500).sum()
 
 
 @pytest.mark.parametrize("edit", ["data += 1", "data.numpy()[:] += 1"])
@@ -189,3 +191,41 @@ def test_a_constructor_that_writes_into_its_argument_does_not_write_into_the_mod
 def test_a_recorded_gp_is_silent():
     model = recorded(lambda: zoo.Exact(zoo.X, zoo.Y, gpytorch.likelihoods.GaussianLikelihood()))
     assert_same(roundtrip(model, trust="zoo"), model)
+
+
+REGISTRY = {}
+
+
+class Registers(nn.Module):
+    def __init__(self, width=2, p=0.5):
+        super().__init__()
+        self.fc, self.drop = nn.Linear(2, width), nn.Dropout(p)
+        self.weights = list(self.parameters())
+        REGISTRY["latest"] = self
+
+
+@pytest.mark.parametrize(
+    ("skip", "override"), [((), None), ("weights", None), ((), {"": {"width": 2, "p": 0.1}})]
+)
+def test_the_instance_that_a_constructor_registers_is_the_model(skip, override):
+    model = recorded(Registers)
+    loaded = graphser.loads(graphser.dumps(model, skip=skip), trust=[Registers], override=override)
+    assert REGISTRY["latest"] is loaded and loaded.weights[0] is loaded.fc.weight
+    assert torch.equal(loaded.fc.weight, model.fc.weight)
+
+
+def test_what_a_flag_adds_to_an_argument_is_discarded_after_an_upgrade_too(install, monkeypatch):
+    body = "self.seq = seq\nif self.FLAG: seq.append(nn.Softmax(-1))"
+    module = install(body, ", seq", members="FLAG = False")
+    old = recorded(lambda: module.Net(2, nn.Sequential(nn.ReLU())))
+    data = graphser.dumps(old)
+    module.Net.FLAG = True
+    monkeypatch.setattr(torch, "__version__", "99.0")
+    with pytest.warns(UserWarning, match="without these: seq.1. If"):
+        assert_same(graphser.loads(data, trust="user_code"), old)
+
+
+def test_a_skipped_reference_to_a_layer_without_its_weights_is_refused(install):
+    old = install("self.layers = [nn.Linear(2, 2)]\nself.run = self.layers[0].forward").Net(2)
+    with pytest.raises(graphser.RestoreError, match="run has to come from its constructor.*plain list"):
+        graphser.loads(graphser.dumps(old, skip="run"), trust="user_code")

@@ -4,6 +4,7 @@ import functools
 import pickle
 
 import pytest
+import torch
 from helpers import assert_same, roundtrip
 from torch import nn
 
@@ -70,3 +71,25 @@ def test_a_long_chain_of_helpers_needs_no_recursion():
     model = nn.ModuleList(nn.ReLU() for _ in range(3000))
     functools.reduce(link, reversed(model))
     assert roundtrip(model, trust=[Follower])[0].follower.rank == 2998
+
+
+class Slotted(nn.GRU):
+    __slots__ = ("gain",)
+
+
+class Runs:
+    def __init__(self, parent):
+        self.parent, self.result = (
+            parent,
+            parent.stages[0](torch.ones(1, 2))[0].detach() * parent.stages[0].gain,
+        )
+
+    def __reduce__(self):
+        return Runs, (self.parent,)
+
+
+def test_a_helper_can_use_the_slots_the_lists_and_the_forward_of_a_module():
+    model = nn.Sequential(Slotted(2, 2), nn.ReLU())
+    model[0].gain, model.stages = 4, list(model)
+    model[1].helper = Runs(model)
+    assert torch.equal(roundtrip(model, trust=[__name__])[1].helper.result, model[1].helper.result)
