@@ -17,6 +17,7 @@ from graphser._core import (
     add_rule,
     argument_value,
     is_hook_table,
+    objects_in,
     package_of,
     replace_arguments,
     rules_for,
@@ -38,6 +39,7 @@ __all__ = [
     "incidental",
     "infers",
     "is_hook_table",
+    "objects_in",
     "on_change",
     "on_fill",
     "on_load",
@@ -142,7 +144,7 @@ def incidental(rule: Rule) -> Rule:
 
 
 def on_change(*classes: type) -> Callable[[Rule], Rule]:
-    """Register `rule(module)`, which runs after a transform, to clear what was computed before it."""
+    """Register `rule(module)`, which clears what was computed before a transform or an override."""
     return _decorator("on_change", classes)
 
 

@@ -49,6 +49,7 @@ if TYPE_CHECKING:
         members,
         members_restored,
         modules_in,
+        objects_in,
         own_tensors,
     )
     from graphser._core.storage.atomic import replacing_file, sync_folder
@@ -113,6 +114,7 @@ _EXPORTS = {
         "members",
         "members_restored",
         "modules_in",
+        "objects_in",
         "own_tensors",
     ],
     "storage.atomic": ["replacing_file", "sync_folder"],

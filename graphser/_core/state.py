@@ -43,9 +43,8 @@ def descendants(root: Any) -> Iterator[Any]:
                 pending.append(child)
 
 
-def modules_in(value: Any) -> list[nn.Module]:
-    """List the modules in a value, looking through lists, tuples, dicts and other modules."""
-    found: list[nn.Module] = []
+def objects_in(value: Any) -> Iterator[Any]:
+    """Yield what a value holds, each object once, looking through lists, tuples and dicts."""
     pending = [value]
     seen = set()
     while pending:
@@ -53,11 +52,19 @@ def modules_in(value: Any) -> list[nn.Module]:
         if id(item) in seen:
             continue
         seen.add(id(item))
-        if isinstance(item, nn.Module):
-            found += descendants(item)
-        elif isinstance(item, dict | list | tuple):
-            pending += reversed(item.values() if isinstance(item, dict) else item)
-    return found
+        if isinstance(item, dict | list | tuple):
+            pending += reversed(list(item.values()) if isinstance(item, dict) else item)
+        else:
+            yield item
+
+
+def modules_in(value: Any) -> list[nn.Module]:
+    """List the modules in a value, with all under them, each once."""
+    found: dict[int, nn.Module] = {}
+    for item in objects_in(value):
+        if isinstance(item, nn.Module) and id(item) not in found:
+            found.update((id(module), module) for module in descendants(item))
+    return list(found.values())
 
 
 def own_tensors(module: Any) -> list[Any]:

@@ -5,6 +5,8 @@ import copy
 import functools
 import inspect
 import re
+import sys
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
@@ -19,6 +21,8 @@ from graphser.rules import (
     guards,
     incidental,
     infers,
+    objects_in,
+    on_change,
     on_load,
     on_save,
     overrides,
@@ -31,7 +35,11 @@ _BUILT_IN = {
     "_attn_implementation_internal": (None, "eager", "sdpa"),
     "_experts_implementation_internal": (None, "eager"),
 }
-_FETCH_CUDA_KERNELS = "mra", "rwkv", "yoso"  # their constructors do, where there is a GPU
+# The functions, of the packages below, through which a constructor gets code, and those that get any file.
+_FETCH_CODE = {"get_kernel", "get_local_kernel", "lazy_load_kernel", "load_and_register_attn_kernel"}
+_FETCH_CODE |= {"lazy_import_flash_attention", "resolve_trust_remote_code", "get_class_from_dynamic_module"}
+_FETCH_FILES = {"cached_files", "hf_hub_download", "snapshot_download"}
+_FETCHING_PACKAGES = "transformers", "kernels", "huggingface_hub"
 
 
 def _named_parameters(cls: type) -> list[inspect.Parameter]:
@@ -41,7 +49,7 @@ def _named_parameters(cls: type) -> list[inspect.Parameter]:
 
 @infers(PreTrainedModel, subclasses=True)
 def call_with_config(model: PreTrainedModel) -> Call | None:
-    """Infer `cls(config)`. The state shows what any option of transformers' own classes has done."""
+    """Infer `cls(config)`. Any other option of transformers' own classes shows in the saved state."""
     config = vars(model).get("config")
     parameters = _named_parameters(type(model))
     if not isinstance(config, PretrainedConfig) or [each.name for each in parameters[:1]] != ["config"]:
@@ -49,7 +57,9 @@ def call_with_config(model: PreTrainedModel) -> Call | None:
     is_own = package_of(type(model)) == "transformers"
     if any(option.default is option.empty or not is_own for option in parameters[1:]):
         return None
-    return Call((config,), {})
+    has_no_pooler = vars(model).get("pooler", True) is None
+    leaves_pooler_out = has_no_pooler and any(option.name == "add_pooling_layer" for option in parameters)
+    return Call((config,), {"add_pooling_layer": False} if leaves_pooler_out else {})
 
 
 @overrides(PreTrainedModel)
@@ -63,6 +73,8 @@ def change_config(cls: type, call: Call, changes: Mapping[str, Any]) -> Call | N
     config = copy.deepcopy(config)  # something else in the file may hold the saved one
     for name, value in settings.items():
         attribute = f"_{name}" if name in ("attn_implementation", "experts_implementation") else name
+        if name in ("dtype", "torch_dtype"):
+            raise RestoreError(f"override: a config's {name} is only a label. Pass dtype= to load instead.")
         if not hasattr(config, attribute):
             known = [*own, "num_labels", *(key for key in vars(config) if not key.startswith("_"))]
             raise RestoreError(f"override: {type(config).__name__} has no {name!r}. {suggest(name, known)}")
@@ -77,12 +89,14 @@ def construct_offline(model: nn.Module, call: Call, result_is_kept: bool) -> Ite
     """Hide from a constructor whatever in its config would have it download or import code."""
     configs = _configs_in([call.args, call.kwargs])
     for config in configs:
-        _refuse_downloads(config)
+        _refuse_timm_files(config)
     hidden = [(config, _hide_remote_settings(config)) for config in configs]
     # On the meta device transformers' own models skip all their initialisation, as in `from_pretrained`.
-    on_meta = not result_is_kept and package_of(type(model)) == "transformers"
+    is_own = package_of(type(model)) == "transformers"
+    device = torch.device("meta") if is_own and not result_is_kept else contextlib.nullcontext()
     try:
-        with torch.device("meta") if on_meta else contextlib.nullcontext():
+        # A user's constructor may well fetch the pretrained weights that it has always fetched.
+        with device, _stopping_at(_FETCH_CODE | _FETCH_FILES if is_own else _FETCH_CODE):
             yield
     finally:
         for config, settings in hidden:
@@ -95,22 +109,41 @@ def construct_offline(model: nn.Module, call: Call, result_is_kept: bool) -> Ite
             )
 
 
+class _Stopped(BaseException):
+    """It is no `Exception`, since constructors catch those and try something else."""
+
+
+@contextlib.contextmanager
+def _stopping_at(functions: set[str]) -> Iterator[None]:
+    """Raise before this thread enters one of these functions, by whichever route a config leads there."""
+
+    def watch(frame: types.FrameType, event: str, argument: Any) -> None:
+        name = frame.f_code.co_name
+        if name in functions and frame.f_globals.get("__name__", "").startswith(_FETCHING_PACKAGES):
+            raise _Stopped(name)
+
+    if sys.gettrace() is not None and sys.getprofile() is not None:
+        raise PermissionError("under both a debugger and a profiler, downloads cannot be watched for")
+    install: Any = sys.settrace if sys.gettrace() is None else sys.setprofile
+    install(watch)
+    try:
+        yield
+    except _Stopped as stopped:
+        raise PermissionError(f"its config makes the constructor fetch something, with {stopped}") from None
+    finally:
+        install(None)
+
+
 def _configs_in(value: Any) -> list[PretrainedConfig]:
     """List the configs in a value, with those inside them."""
-    found = []
+    found: dict[int, PretrainedConfig] = {}
     pending = [value]
-    seen = set()
     while pending:
-        item = pending.pop()
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        if isinstance(item, PretrainedConfig):
-            found.append(item)
-            pending += vars(item).values()
-        elif isinstance(item, dict | list | tuple):
-            pending += item.values() if isinstance(item, dict) else item
-    return found
+        for item in objects_in(pending.pop()):
+            if isinstance(item, PretrainedConfig) and id(item) not in found:
+                found[id(item)] = item
+                pending.append(vars(item))
+    return list(found.values())
 
 
 def _hide_remote_settings(config: PretrainedConfig) -> dict[str, Any]:
@@ -123,10 +156,8 @@ def _hide_remote_settings(config: PretrainedConfig) -> dict[str, Any]:
     return hidden
 
 
-def _refuse_downloads(config: PretrainedConfig) -> None:
+def _refuse_timm_files(config: PretrainedConfig) -> None:
     model_type = type(config).model_type
-    if model_type in _FETCH_CUDA_KERNELS and torch.cuda.is_available():
-        raise PermissionError(f"constructing a {model_type} model would download a CUDA kernel")
     if model_type.startswith("timm"):
         # timm takes a name such as "hf-hub:owner/model", and among its options a checkpoint's path.
         name = getattr(config, "architecture", None) or getattr(config, "backbone", None)
@@ -153,6 +184,18 @@ def leave_out_kernel_forward(module: nn.Module, state: dict[str, Any]) -> None:
         and hasattr(type(module), "kernel_layer_name")
     ):
         del state["forward"]
+
+
+@on_change(PreTrainedModel)
+def remove_capturing_hooks(model: PreTrainedModel) -> None:
+    """The first `output_hidden_states=True` hooks the layers that there are. Let the next one do it again."""
+    if not vars(model).get("_output_capturing_hooks_installed"):
+        return
+    for module in model.modules():
+        vars(module).pop("_output_capturing_hooks_installed", None)
+        for hook_id, hook in list(module._forward_hooks.items()):
+            if getattr(hook, "__module__", None) == "transformers.utils.output_capturing":
+                del module._forward_hooks[hook_id]
 
 
 @on_load(PreTrainedModel)

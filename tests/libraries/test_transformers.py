@@ -128,7 +128,7 @@ FETCHES = re.compile(
     r"from_pretrained|get_kernel$|load_\w*kernels?$|download|create_model|create_timm|import_module"
 )
 REVIEWED = {
-    "modeling_mra": "the guard refuses it where there is a GPU",
+    "modeling_mra": "it calls get_kernel, at which the guard stops it",
     "modeling_rwkv": "likewise",
     "modeling_yoso": "likewise",
     "modeling_timm_backbone": "the guard refuses all but a plain name",
@@ -166,3 +166,57 @@ def test_a_diffusers_model():
         loaded = roundtrip(model, trust=["diffusers"], override={"": {"out_channels": 5}})
     assert loaded(zoo.data(1, 3, 8, 8), 1).sample.shape == (1, 5, 8, 8) and loaded.config.out_channels == 5
     assert torch.equal(loaded.conv_in.weight, model.conv_in.weight)
+
+
+def test_a_route_to_a_download_that_no_setting_shows_is_stopped(monkeypatch):
+    made = []
+    monkeypatch.setattr(
+        transformers.integrations.hub_kernels, "get_kernel", lambda *a, **k: made.append(a) or 1 / 0
+    )
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=20, **SMALL))
+    model.config.alias = "example/attention"
+    model.config.attribute_map = {"_attn_implementation": "alias"}
+    assert_same(roundtrip(model, trust=["transformers"]), model)
+    with pytest.raises(graphser.RestoreError, match="makes the constructor fetch something"):
+        roundtrip(model, trust=["transformers"], override={"": {"rms_norm_eps": 0.1}})
+    assert made == []
+    with pytest.raises(Exception, match="division by zero"):
+        LlamaForCausalLM(model.config)
+
+
+@pytest.mark.parametrize("build", [lambda make: make(), recorded])
+def test_edits_outlive_an_override(build):
+    model = build(classifier)
+    model.resize_token_embeddings(30, mean_resizing=False)
+    model.config.id2label = {0: "no", 1: "yes"}
+    del model.bert.encoder.layer[1]
+    loaded = roundtrip(model, trust=["transformers"], override={"": {"hidden_dropout_prob": 0.3}})
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert (loaded.config.vocab_size, loaded.config.id2label[1], loaded.dropout.p) == (30, "yes", 0.3)
+    assert loaded.bert.encoder.config is loaded.config
+
+
+def test_new_layers_give_their_hidden_states_too():
+    model = classifier()
+    model(TOKENS, output_hidden_states=True)
+    with pytest.warns(UserWarning, match="newly initialised: bert.encoder.layer.2"):
+        loaded = roundtrip(model, trust=["transformers"], override={"": {"num_hidden_layers": 3}})
+    assert len(loaded(TOKENS, output_hidden_states=True).hidden_states) == 4
+
+
+def test_a_head_that_was_replaced_by_hand_is_not_passed_over_in_silence():
+    model = classifier()
+    model.classifier = torch.nn.Linear(8, 7)
+    with pytest.warns(
+        UserWarning, match="num_labels is what the module was built with.*classifier.out_features"
+    ):
+        roundtrip(model, trust=["transformers"], override={"": {"num_labels": 2}})
+    model.classifier = torch.nn.Sequential(model.classifier)
+    with pytest.warns(UserWarning, match="now as the constructor makes them: classifier."):
+        roundtrip(model, trust=["transformers"], override={"": {"num_labels": 5}})
+
+
+def test_a_pooler_can_be_added():
+    model = transformers.BertModel(BertConfig(vocab_size=20, **SMALL), add_pooling_layer=False)
+    with pytest.warns(UserWarning, match="newly initialised: pooler.dense.weight"):
+        assert roundtrip(model, trust=["transformers"], override={"": {"add_pooling_layer": True}}).pooler

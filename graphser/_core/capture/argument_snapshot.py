@@ -32,7 +32,7 @@ class ArgumentSnapshot:
         """Tell whether the value holds a plain object, which a copy of its containers would not protect."""
         if not self.parts:
             return False
-        return _is_plain_object(self.value) or any(part.has_objects() for part in self.parts.values())
+        return is_plain_object(self.value) or any(part.has_objects() for part in self.parts.values())
 
     def recall(self) -> Any:
         """Return the value itself if it is unchanged, and else a copy of it as it was."""
@@ -43,7 +43,7 @@ class ArgumentSnapshot:
         if list(then) == list(now) and all(then[key] is now[key] for key in then):
             return self.value
         cls = type(self.value)
-        if not _is_plain_object(self.value):
+        if not is_plain_object(self.value):
             return then if cls is dict else cls(then.values())
         copy = cls() if cls is types.SimpleNamespace else object.__new__(cls)
         vars(copy).update(then)
@@ -54,14 +54,14 @@ def _contents(value: Any) -> Any:
     """Return the container that holds a value's parts, or None if it is not looked into."""
     if type(value) in (list, tuple, dict):
         return value
-    return vars(value) if _is_plain_object(value) else None
+    return vars(value) if is_plain_object(value) else None
 
 
 def _by_key(contents: Any) -> dict[Any, Any]:
     return dict(contents if isinstance(contents, dict) else enumerate(contents))
 
 
-def _is_plain_object(value: Any) -> bool:
+def is_plain_object(value: Any) -> bool:
     """Tell whether a value is data that its `__dict__` describes in full."""
     cls = type(value)
     return cls is types.SimpleNamespace or (

@@ -100,6 +100,8 @@ class Describer(Encoder):
                 pending += [((*path, index), item) for index, item in enumerate(term)]
             else:
                 description[path] = ascii(term)
+                if type(term) is tuple:  # a random list may still have the length that an argument gives it
+                    description[(*path, "length")] = str(len(term))
         return description
 
     def _tensor(self, tensor: Tensor) -> Term:

@@ -47,7 +47,7 @@ def note_additions(builder: Builder, made: Made) -> None:
     """Put into the patches what the model is to have from constructors, beyond the effects of `override=`."""
     judge = _Judge(builder)
     for name in builder.plan.held:
-        if name in builder.modules and judge.may_have_additions(name):
+        if name in builder.modules and name not in builder.put_in_by_user and judge.may_have_additions(name):
             _note_new_members(builder, judge, name, made)
             _note_fallbacks(builder, name, made)
 

@@ -85,7 +85,9 @@ def _adopt_children(builder: Builder, made: Made) -> None:
         module = builder.modules.get(name)
         if module is not None and name not in made.instances and id(module) not in made.borrowed:
             made.instances[name] = module
-            if builder.makers[name] in builder.plan.overrides and RECORDING in vars(module):
+            if name in builder.put_in_by_user:
+                made.calls.update({name: None} if name in made.patches else {})  # no call describes it now
+            elif builder.makers[name] in builder.plan.overrides and RECORDING in vars(module):
                 made.calls[name] = vars(module)[RECORDING].call
 
 

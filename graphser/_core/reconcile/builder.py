@@ -73,6 +73,7 @@ class Builder:
         self.modules: dict[str, Any] = {}  # those, once they are whole, and the children paired with nodes
         self.makers: dict[str, str] = {}  # for each node that a constructor made: whose constructor
         self.parents: dict[str, str] = {}  # for each paired child
+        self.put_in_by_user: set[str] = set()  # paired children whose node is not what a constructor made
         self.saved_calls: dict[str, ArgumentSnapshot] = {}  # of the overridden nodes
         self.required: dict[str, list[str]] = {}  # the new arguments without which a saved call would fail
         self.failures: dict[str, str] = {}
@@ -199,8 +200,14 @@ class Builder:
             node = self.plan.graph.nodes[parent]
             for key, child in vars(self.modules[parent]).get("_modules", {}).items():
                 pointer = node.children.get(key)
-                if pointer and key not in node.deleted and self._stands_for(child, pointer.target_id, maker):
+                is_users = key in node.deleted or parent in self.put_in_by_user
+                # An override also reaches a layer that the user has put in place of one of its class.
+                if not pointer or (is_users and not self.resources.is_compared(maker)):
+                    continue
+                if self._stands_for(child, pointer.target_id, maker):
                     name = pointer.target_id
+                    if is_users:
+                        self.put_in_by_user.add(name)
                     self.modules[name] = child
                     self.makers[name] = maker
                     self.parents[name] = parent

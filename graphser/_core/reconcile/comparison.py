@@ -28,7 +28,7 @@ class Comparison:
         rewind = functools.partial(_set_generators, random.getstate(), np.random.get_state(legacy=False))
 
         self.old = Builder.extra_run(resources, Variant(saved_calls=True), calls)
-        self._other_seed = Builder.extra_run(resources, Variant(saved_calls=True, other_seed=True), calls)
+        self.other_seed = Builder.extra_run(resources, Variant(saved_calls=True, other_seed=True), calls)
         self._without: dict[str, Builder] = {}  # where a node has several arguments: a run without each
         for argument in sorted({key for changes in overrides if len(changes) > 1 for key in changes}):
             rewind()
@@ -41,17 +41,22 @@ class Comparison:
 
     def covers(self, name: str) -> bool:
         """Tell whether both the new and the saved calls have made a node."""
-        return all(_has_made(run, name) for run in (self.new, self.old, self._other_seed))
+        return all(_has_made(run, name) for run in (self.new, self.old, self.other_seed))
 
     def difference(self, name: str, member: str, other: Builder | None = None) -> Difference:
         """Compare a member as the new calls made it with the saved calls', or with another run's."""
-        differing = self._differing_parts(self.new, other or self.old, name, member)
-        if not differing:
-            return Difference.NONE
-        certain = differing - self._differing_parts(self.old, self._other_seed, name, member)
-        if not certain:
-            return Difference.PERHAPS
-        return Difference.SETTINGS if certain <= TENSOR_SETTINGS else Difference.CERTAIN
+        runs = self.new, other or self.old, self.old, self.other_seed
+        return _judge(*(self._describer(run).member(name, member) for run in runs))
+
+    def difference_of_values(self, new: Any, old: Any, other_seed: Any) -> Difference:
+        """Compare three values, one from each run."""
+        old_description = self._describer(self.old).value(old)
+        return _judge(
+            self._describer(self.new).value(new),
+            old_description,
+            old_description,
+            self._describer(self.other_seed).value(other_seed),
+        )
 
     def depends_on(self, name: str, argument: str, nodes: list[str]) -> bool:
         """Tell whether any of some nodes comes out otherwise without one argument of the node `name`."""
@@ -66,12 +71,20 @@ class Comparison:
             return True
         return any(self.difference(name, member, other) is not Difference.NONE for member in members(ours))
 
-    def _differing_parts(
-        self, first_run: Builder, second_run: Builder, name: str, member: str
-    ) -> set[object]:
-        first: Description = self._describer(first_run).member(name, member)
-        second: Description = self._describer(second_run).member(name, member)
-        return {path for path in first.keys() | second.keys() if first.get(path) != second.get(path)}
+
+def _judge(new: Description, other: Description, old: Description, other_seed: Description) -> Difference:
+    """Compare `new` with `other`. The parts in which the last two differ are matters of chance."""
+    differing = _differing_parts(new, other)
+    if not differing:
+        return Difference.NONE
+    certain = differing - _differing_parts(old, other_seed)
+    if not certain:
+        return Difference.PERHAPS
+    return Difference.SETTINGS if certain <= TENSOR_SETTINGS else Difference.CERTAIN
+
+
+def _differing_parts(first: Description, second: Description) -> set[object]:
+    return {path for path in first.keys() | second.keys() if first.get(path) != second.get(path)}
 
 
 def _has_made(run: Builder, name: str) -> bool:

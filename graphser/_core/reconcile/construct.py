@@ -60,7 +60,7 @@ def _run(resources: Resources) -> _Outcome:
     other_run = override.note_effects(builder, made) if plan.overrides else None
     _build_the_rest(builder, made)
     additions.note_additions(builder, made)
-    for name in builder.makers:
+    for name in builder.makers.keys() - builder.put_in_by_user:
         is_changed = plan.graph.nodes[name].cls in plan.changed
         made.constructed[name] = (
             set(members(state_with_slots(builder.modules[name]))) if is_changed else set()

@@ -9,14 +9,18 @@ from typing import Any
 
 from torch import nn
 
+from graphser._core.capture.describing import same_value
 from graphser._core.reconcile.additions import is_skipped
 from graphser._core.reconcile.builder import Builder
 from graphser._core.reconcile.comparison import Comparison, Difference
+from graphser._core.reconcile.edits import is_edited, shape_of, undoes_resizing, was_removed
+from graphser._core.reconcile.merging import find_agreement
 from graphser._core.reconcile.override_checks import check_each_argument, check_no_override_is_lost
+from graphser._core.reconcile.sandbox import SMALL_TENSOR
 from graphser._core.restore.made import Made, MemberOf, TensorSettings
-from graphser._core.state import Place, descendants, members, state_with_slots, take_member
+from graphser._core.state import Place, descendants, join_path, members, state_with_slots, take_member
 from graphser.errors import RestoreError
-from graphser.graph import NodeDescriptor, NodePointer
+from graphser.graph import NodePointer
 from graphser.graph.graph import within
 
 
@@ -25,9 +29,10 @@ def note_effects(new: Builder, made: Made) -> Builder:
     calls = [name for name in new.plan.held if new.resources.is_compared(name)]
     comparison = Comparison(new, calls)
     left_alone = {name for name in calls if name not in new.plan.overrides and not _follows(name, new, made)}
+    given = {id(value) for name in new.plan.overrides for value in new.plan.changes(name).values()}
     for name in new.plan.held:
         if comparison.covers(name) and new.makers.get(name) not in left_alone:
-            _note_node(comparison, name, made)
+            _NodeEffects(comparison, name, made, given).note()
     check_no_override_is_lost(new.plan, made)
     check_each_argument(comparison, made)
     return comparison.old
@@ -52,57 +57,118 @@ def _follows(name: str, new: Builder, made: Made) -> bool:
     return all(id(new.modules.get(argument.target_id)) in held for argument in arguments)
 
 
-def _note_node(comparison: Comparison, name: str, made: Made) -> None:
-    plan = comparison.new.plan
-    node = plan.graph.nodes[name]
-    new_module = comparison.new.modules[name]
-    old_module = comparison.old.modules[name]
-    new_state = state_with_slots(new_module)
-    old_state = state_with_slots(old_module)
-    old_places = members(old_state)
-    patch = made.patch_of(name, new_module)
+class _NodeEffects:
+    """Turns the differences within one node into its patch."""
 
-    for member, place in members(new_state).items():
-        value = place.get(new_state)
-        old_value: Any = old_places[member].get(old_state) if member in old_places else None
-        difference = comparison.difference(name, member)
-        if is_skipped(node, member) or _was_taken_away(node, member, old_value, value):
-            continue
+    def __init__(self, comparison: Comparison, name: str, made: Made, given: set[int]) -> None:
+        self._comparison = comparison
+        self._plan = comparison.new.plan
+        self._name = name
+        self._node = self._plan.graph.nodes[name]
+        self._made = made
+        self._given = given  # the ids of the caller's own values, which are never merged with saved ones
+        self._patch = made.patch_of(name, comparison.new.modules[name])
+        runs = comparison.new, comparison.old, comparison.other_seed
+        self._new, self._old, self._other_seed = (_Members(run.modules[name]) for run in runs)
+
+    def note(self) -> None:
+        new, old, patch = self._new, self._old, self._patch
+        # With half of a resizing undone, a layer's weight would no longer fit its bias. So all of it goes.
+        undoes_edits = any(
+            undoes_resizing(self._plan, self._node, member, old[member], new[member]) for member in new.places
+        )
+        if undoes_edits:
+            self._made.findings.edits_undone.append(self._name or "the model")
+        for member in new.places:
+            if is_skipped(self._node, member) or self._stays_away(member):
+                continue
+            if undoes_edits and is_edited(self._plan, self._node, member, new[member]):
+                patch.replaced[member] = take_member(new.state, new.places[member])
+            else:
+                self._note_member(member)
+        self._check_no_gap()
+        patch.removed = [member for member in old.places if member not in new.places]
+        patch.moved = _moved(old.places, new.places)
+        if new.state.get("training") != old.state.get("training"):
+            patch.training = new.state["training"]
+        if not patch.follows_override():
+            del self._made.patches[self._name]
+
+    def _note_member(self, member: str) -> None:
+        place = self._new.places[member]
+        values = value, old_value, _ = self._new[member], self._old[member], self._other_seed[member]
+        findings = self._made.findings
         # An attribute with the argument's name gets the new value even if the saved call had it too:
         # the user may have edited it in between.
-        is_named = member in plan.changes(name) and place.table not in ("_parameters", "_modules")
-        if difference is Difference.CERTAIN or is_named:
-            patch.replaced[member] = take_member(new_state, place)
-            if isinstance(old_value, dict) and not is_named:
-                patch.old_keys[member] = set(old_value)
+        if member in self._plan.changes(self._name) and place.table not in ("_parameters", "_modules"):
+            self._patch.replaced[member] = take_member(self._new.state, place)
+            self._given.add(id(value))
+            return
+        difference = self._comparison.difference(self._name, member)
+        if difference is Difference.CERTAIN:
+            self._patch.replaced[member] = take_member(self._new.state, place)
+            if agreement := find_agreement(self._comparison, values, self._given):
+                self._patch.agreements[member] = agreement
+                findings.undecided += [MemberOf(self._name, member)] if agreement.has_doubts else []
+            if (
+                self._node.children.get(member)
+                and old_value is not None
+                and is_edited(self._plan, self._node, member, old_value)
+            ):
+                findings.edits_undone.append(join_path(self._name, member))
         elif difference is Difference.SETTINGS:
-            patch.settings[member] = TensorSettings(
+            self._patch.settings[member] = TensorSettings(
                 dtype=value.dtype if value.dtype != old_value.dtype else None,
                 requires_grad=value.requires_grad if value.requires_grad != old_value.requires_grad else None,
             )
         elif difference is Difference.PERHAPS:
-            made.findings.undecided.append(MemberOf(name, member))
-    patch.removed = [member for member in old_places if member not in patch.order]
-    patch.moved = _moved(old_places, members(new_state))
-    if getattr(new_module, "training", None) != getattr(old_module, "training", None):
-        patch.training = new_module.training
-    if not patch.follows_override():
-        del made.patches[name]
+            findings.undecided.append(MemberOf(self._name, member))
+        elif _starts_otherwise(*values):
+            findings.start_otherwise.append(MemberOf(self._name, member))
+
+    def _stays_away(self, member: str) -> bool:
+        """Tell whether both calls make a member that the user has removed, pruned or parametrized."""
+        node = self._node
+        old, new = self._old[member], self._new[member]
+        if isinstance(old, nn.Parameter) and member not in node.parameters:
+            is_computed = (
+                member in node.attributes or member in node.buffers or "parametrizations" in node.children
+            )
+            if is_computed and shape_of(old, None) != shape_of(new, None):
+                raise RestoreError(
+                    f"override: the {member} of a {node.cls} cannot change its shape, since it is pruned "
+                    "or parametrized. Load the model as it is, and replace that module."
+                )
+            return True
+        return member in self._old.places and was_removed(node, member, self._old.places[member], old)
+
+    def _check_no_gap(self) -> None:
+        """Refuse to number new layers on from one that the user has deleted."""
+        appended = [
+            member for member in self._patch.replaced if member.isdigit() and member not in self._old.places
+        ]
+        if appended and any(member.isdigit() and self._stays_away(member) for member in self._old.places):
+            raise RestoreError(
+                f"override: {self._name!r} cannot get more layers, since some were deleted from it after "
+                "construction. Load the model as it is, and append them."
+            )
 
 
-def _was_taken_away(node: NodeDescriptor, member: str, old_value: Any, value: Any) -> bool:
-    """Tell whether a parameter that both calls make is no longer one in the saved model."""
-    if not (isinstance(old_value, nn.Parameter) and isinstance(value, nn.Parameter)):
-        return False
-    if node.parameters.get(member) is not None or nn.parameter.is_lazy(value):
-        return False
-    is_computed = member in node.attributes or member in node.buffers or "parametrizations" in node.children
-    if is_computed and member not in node.parameters and old_value.shape != value.shape:
-        raise RestoreError(
-            f"override: the {member} of a {node.cls} cannot change its shape, since it is pruned "
-            "or parametrized. Load the model as it is, and replace that module."
-        )
-    return True
+class _Members:
+    """The members of a constructed module. One that it lacks reads as None."""
+
+    def __init__(self, module: Any) -> None:
+        self.state = state_with_slots(module)
+        self.places = members(self.state)
+
+    def __getitem__(self, member: str) -> Any:
+        return self.places[member].get(self.state) if member in self.places else None
+
+
+def _starts_otherwise(new: Any, old: Any, other_seed: Any) -> bool:
+    """Tell whether an argument sets a small parameter's initial value, as it may a temperature's."""
+    is_small = type(new) is nn.Parameter and new.numel() <= SMALL_TENSOR  # a larger one has no values yet
+    return is_small and same_value(old, other_seed) and not same_value(new, old)
 
 
 def _moved(old: dict[str, Place], new: dict[str, Place]) -> list[str]:

@@ -9,12 +9,12 @@ from graphser._core.capture.describing import same_value
 from graphser._core.names import MISSING
 from graphser._core.reconcile.builder import Builder
 from graphser._core.reconcile.comparison import Comparison
+from graphser._core.reconcile.edits import is_edited
 from graphser._core.registry import Call
 from graphser._core.restore.made import Made
 from graphser._core.restore.plan import Plan
 from graphser._core.state import join_path, members, state_with_slots
 from graphser.errors import RestoreError
-from graphser.graph.terms import ATOMS
 
 
 def check_no_override_is_lost(plan: Plan, made: Made) -> None:
@@ -53,23 +53,25 @@ def _remark(comparison: Comparison, made: Made, name: str, argument: str, nodes:
     value = new.plan.changes(name)[argument]
     saved_call = Call(*new.saved_calls[name].recall())
     is_attribute = name in made.patches and argument in made.patches[name].replaced
-    if same_value(value, argument_value(new.plan.class_of(name), saved_call, argument)):
-        # Both calls are equal, so they cannot show where the argument goes. If it is stored as it is,
-        # then only members with that value are suspects.
-        edited = [
-            path
-            for node in nodes
-            if new.makers.get(node) == name
-            for path, constructed in _edited_members(new, node, made)
-            if not is_attribute or same_value(constructed, value)
-        ]
-        if not edited:
-            return None
+    if comparison.depends_on(name, argument, nodes):
+        return None
+    saved_value = argument_value(new.plan.class_of(name), saved_call, argument)
+    is_as_saved = is_attribute or same_value(value, saved_value)
+    # Two equal calls cannot show where the argument goes, so any edit may have been to a member that
+    # depends on it. If it is stored as it is, only members with that value are suspects.
+    edited = [
+        path
+        for node in nodes
+        if new.makers.get(node) == name
+        for path, constructed in _edited_members(new, node, made)
+        if not is_attribute or same_value(constructed, value)
+    ]
+    if edited and (is_as_saved or saved_value is MISSING):
         return (
             "is what the module was built with, so it does not undo later edits. These stay as they were "
             f"saved: {', '.join(edited)}. Override or set them directly."
         )
-    if is_attribute or comparison.depends_on(name, argument, nodes):
+    if is_as_saved:
         return None
     return (
         "has no effect. Its constructor makes the same with it, but perhaps for initial or random values, "
@@ -84,9 +86,7 @@ def _edited_members(new: Builder, name: str, made: Made) -> Iterator[tuple[str, 
     replaced = made.patches[name].replaced if name in made.patches else {}
     for member, place in members(state).items():
         constructed = place.get(state)
-        saved = node.attributes.get(member, MISSING)
-        is_other_value = type(saved) in ATOMS and not same_value(saved, constructed)
-        child = node.children.get(member)
-        is_other_child = child is not None and child.target_id not in new.modules
-        if member not in replaced and (is_other_value or is_other_child or member in node.deleted):
+        if member not in replaced and (
+            member in node.deleted or is_edited(new.plan, node, member, constructed)
+        ):
             yield join_path(name, member), constructed

@@ -1,13 +1,14 @@
 """Step 5 of a load: apply what was kept of the constructors' work to the assembled model."""
 
+import functools
 import weakref
-from collections import OrderedDict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from graphser._core.reconcile.additions import is_skipped
+from graphser._core.reconcile.merging import Merger, items_of
 from graphser._core.restore.assemble import Model
 from graphser._core.restore.made import ConstructorPatch, Made, TensorSettings
 from graphser._core.state import (
@@ -34,6 +35,7 @@ def apply_patches(model: Model, made: Made) -> None:
     for name in reversed(model.plan.held):
         if name in made.patches:
             patcher.apply(name, made.patches[name])
+    patcher.share_merged_holders()
     _connect_hook_handles(model, made)
 
 
@@ -47,6 +49,16 @@ class _Patcher:
         decoded = [*model.tensors.made.values(), *model.decoder.memo.values()]
         self._settled = {id(value) for value in decoded} | made.borrowed.keys()
         self._converted: dict[int, Tensor] = {}  # by the id of the constructor's, so that ties hold
+        self._new_modules: list[nn.Module] = []
+
+    @functools.cached_property
+    def _merger(self) -> Merger:
+        return Merger(self._model.instances)
+
+    def share_merged_holders(self) -> None:
+        """Give new layers the same configuration as the old ones, where that is a merged copy."""
+        for state in map(vars, self._new_modules):
+            state.update({key: self._merger.merged.get(id(value), value) for key, value in state.items()})
 
     def apply(self, name: str, patch: ConstructorPatch) -> None:
         obj = self._model.instances[name]
@@ -100,7 +112,10 @@ class _Patcher:
         state = vars(self._model.instances[name])
         new = patch.replaced[member]
         saved = saved_place.get(state) if saved_place else None
-        value = self._fit(new.value, dtype, state)
+        value = new.value
+        if member in patch.agreements:
+            value = self._merger.merge(saved, value, patch.agreements[member])
+        value = self._fit(value, dtype, state)
         if (
             isinstance(saved, nn.Parameter)
             and isinstance(value, nn.Parameter)
@@ -108,7 +123,6 @@ class _Patcher:
         ):
             value.requires_grad = saved.requires_grad  # what was frozen stays so
         self._carry_over(name, member, saved, value, new.place)
-        _keep_added_items(saved, value, patch.old_keys.get(member))
         place = new.place
         if saved_place and saved_place.table == place.table:
             place = saved_place  # a hook keeps its id, which a saved handle may hold
@@ -120,7 +134,7 @@ class _Patcher:
     def _may_add(self, name: str, member: str, value: Any) -> bool:
         """A new parameter would be a random weight in a trained model, so it is an error."""
         node = self._plan.graph.nodes[name]
-        tensors = self._without_values(join_path(name, member), value)
+        tensors = self._without_values(_named_tensors(join_path(name, member), value))
         if missing := [path for path, tensor in tensors.items() if isinstance(tensor, nn.Parameter)]:
             raise RestoreError(
                 f"The code now makes parameters for which the file has no values: {', '.join(missing)}. "
@@ -133,12 +147,12 @@ class _Patcher:
     def _carry_over(self, name: str, member: str, old: Any, new: Any, place: Place) -> None:
         """Give a replacement the saved parameters whose name and shape fit, and note what stays new."""
         path = join_path(name, member)
-        saved = _named_tensors(path, old) if type(old) is type(new) else {}
+        saved = _tensors_within(path, old) if type(old) is type(new) else {}
         is_registered = place.table in TABLES or not isinstance(new, Tensor)
         is_given = place.table == "_buffers" and member in self._plan.changes(name)
         # A module that was shared and no longer is becomes an equal copy, with its buffers.
         is_copy = isinstance(new, nn.Module) and self._is_shared_child(name, member)
-        for key, tensor in self._without_values(path, new).items():
+        for key, tensor in self._without_values(_tensors_within(path, new)).items():
             if (is_copy or isinstance(tensor, nn.Parameter)) and _has_values_for(saved.get(key), tensor):
                 tensor.detach().copy_(saved[key].detach())
             elif is_registered and not is_given:
@@ -149,10 +163,8 @@ class _Patcher:
         child = self._plan.graph.nodes[name].children.get(member)
         return child is not None and child.target_id != join_path(name, member)
 
-    def _without_values(self, path: str, value: Any) -> dict[str, Tensor]:
-        return {
-            key: each for key, each in _named_tensors(path, value).items() if id(each) not in self._settled
-        }
+    def _without_values(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {path: tensor for path, tensor in tensors.items() if id(tensor) not in self._settled}
 
     def _fit(self, value: Any, dtype: torch.dtype | None, holder: State) -> Any:
         """Give what is new the device, the dtype and the train or eval mode of the model around it."""
@@ -160,6 +172,7 @@ class _Patcher:
             return self._convert(value, dtype)
         for module in modules_in(value):
             if id(module) not in self._nodes and id(module) not in self._made.borrowed:
+                self._new_modules.append(module)
                 module.training &= holder.get("training", True)
                 for table in (vars(module)["_parameters"], vars(module)["_buffers"]):
                     table.update(
@@ -194,12 +207,6 @@ def _apply_settings(tensor: Any, settings: TensorSettings) -> None:
         tensor.requires_grad = settings.requires_grad
 
 
-def _keep_added_items(saved: Any, new: Any, old_keys: set[Any] | None) -> None:
-    """Keep what was put into a dict after its construction, such as a prior that the user registered."""
-    if old_keys is not None and {type(saved), type(new)} <= {dict, OrderedDict}:
-        new.update({key: item for key, item in saved.items() if key not in old_keys and key not in new})
-
-
 def _has_values_for(saved: Tensor | None, new: Tensor) -> bool:
     if saved is None or saved.is_meta or any(map(nn.parameter.is_lazy, (saved, new))):
         return False
@@ -216,6 +223,18 @@ def _named_tensors(path: str, value: Any) -> dict[str, Tensor]:
     for number, module in enumerate(modules_in(value)):
         for key, tensor in module.named_parameters(path, recurse=False):
             found[key if key not in found else f"{key} ({number})"] = tensor
+    return found
+
+
+def _tensors_within(path: str, value: Any, depth: int = 4) -> dict[str, Tensor]:
+    """As `_named_tensors`, with the parameters and layers in any holder, each under its key or index."""
+    items = dict(enumerate(value)) if type(value) is tuple else items_of(value)
+    if items is None:
+        return _named_tensors(path, value)
+    found: dict[str, Tensor] = {}
+    for key, item in items.items() if depth else ():
+        if type(item) is not Tensor:
+            found |= _tensors_within(f"{path}.{key}", item, depth - 1)
     return found
 
 

@@ -17,12 +17,12 @@ from graphser._core.expansion import check_expansion_limit
 from graphser._core.reconcile.budget import FACTORIES, Budget
 from graphser._core.reconcile.writes import TensorWrites, storage_of
 from graphser._core.registry import Call, rules_for
-from graphser._core.state import descendants
+from graphser._core.state import descendants, objects_in
 from graphser.graph import Graph
 from graphser.graph.blocks import META
 from graphser.graph.terms import ATOMS
 
-_SMALL = 4096  # elements; filling no more than these is quicker than putting it off
+SMALL_TENSOR = 4096  # elements; filling no more than these is quicker than putting it off
 _FEW = 2000  # a call whose numbers and modules multiply to no more cannot loop for long
 
 # The torch functions that the sandbox tells apart, by name.
@@ -159,7 +159,7 @@ class Sandbox(TorchFunctionMode):
             return False
         if tensor.is_meta:  # there is nothing to fill
             return True
-        if tensor.numel() <= _SMALL or not self._chooses_generator(kwargs):
+        if tensor.numel() <= SMALL_TENSOR or not self._chooses_generator(kwargs):
             return False
         options = {key: value for key, value in kwargs.items() if value is not tensor}
         if name in _RANDOM:
@@ -170,7 +170,7 @@ class Sandbox(TorchFunctionMode):
     def _create(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Make a new tensor, on the CPU whatever device was asked for."""
         nbytes = self.budget.planned_size(func, name, args, kwargs)
-        is_large = nbytes > _SMALL * torch.float32.itemsize
+        is_large = nbytes > SMALL_TENSOR * torch.float32.itemsize
         if str(kwargs.get("device")) == "meta" or (is_large and _sizes_in(args, kwargs) in self._on_meta):
             return func(*args, **{**kwargs, "device": "meta"})
         self.budget.charge(nbytes)
@@ -232,7 +232,7 @@ def _written_by(name: str, tensors: list[Tensor], kwargs: dict[str, Any]) -> lis
 
 def _guards(cls: type, call: Call) -> Iterable[Any]:
     """List the libraries' guards for a class and for the classes of its arguments, each once."""
-    classes = dict.fromkeys([cls, *map(type, _flattened([*call.args, *call.kwargs.values()]))])
+    classes = dict.fromkeys([cls, *map(type, objects_in([*call]))])
     return dict.fromkeys(guard for each in classes for guard in rules_for(each).guards)
 
 

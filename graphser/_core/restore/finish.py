@@ -36,6 +36,9 @@ def finish(model: Model, made: Made) -> Restored:
         _run_on_load_rules(model.instances[name])
     for obj in model.decoder.objects:
         _run_on_load_rules(obj)
+    for name in plan.held if plan.overrides else ():
+        for rule in rules_for(type(model.instances[name])).on_change:
+            rule(model.instances[name])
     note_changed_names(model, made)
     return Restored(root, _tops(model), plan.prefix, _saved_parameters(model) if plan.overrides else {})
 

@@ -20,6 +20,16 @@ class TensorSettings(NamedTuple):
 
 
 @dataclass
+class Agreement:
+    """Where the saved and the new call agree, within a dict, list or object that they make differently."""
+
+    old_keys: set[Any]  # all that the saved call puts there
+    same: set[Any] = field(default_factory=set)
+    within: dict[Any, "Agreement"] = field(default_factory=dict)  # for the items that are holders in turn
+    has_doubts: bool = False  # some array among `same` is random, and may differ for that reason alone
+
+
+@dataclass
 class ConstructorPatch:
     """How one node is to differ from its saved state. Members go by the names of `state.members`."""
 
@@ -38,7 +48,7 @@ class ConstructorPatch:
     moved: list[str] = field(default_factory=list)  # children and hooks that now come in another order
     settings: dict[str, TensorSettings] = field(default_factory=dict)
     training: bool | None = None
-    old_keys: dict[str, set[Any]] = field(default_factory=dict)  # of a replaced dict, under the saved call
+    agreements: dict[str, Agreement] = field(default_factory=dict)  # for some of the replaced members
 
     def values(self) -> list[Any]:
         """List what the patch keeps of the constructor's work."""
@@ -68,6 +78,8 @@ class Findings:
 
     without_effect: list[str] = field(default_factory=list)  # a sentence for each such override
     undecided: list[MemberOf] = field(default_factory=list)  # random, and perhaps changed by an override
+    start_otherwise: list[MemberOf] = field(default_factory=list)  # parameters that stay as trained
+    edits_undone: list[str] = field(default_factory=list)  # by path
     initialised: list[str] = field(default_factory=list)  # tensors that an override left without values
 
 

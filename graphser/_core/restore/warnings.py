@@ -88,6 +88,16 @@ def _about_override(plan: Plan, findings: Findings) -> Iterator[str]:
             "override: these differ in each run of their constructor, so they keep their saved values, "
             f"although the new arguments may bear on them: {_listed(plan, findings.undecided)}."
         )
+    if findings.start_otherwise:
+        yield (
+            "override: the new arguments give these parameters other initial values, but they keep their "
+            f"saved ones: {_listed(plan, findings.start_otherwise)}."
+        )
+    if findings.edits_undone:
+        yield (
+            "override: these were replaced or resized after construction, and are now as the constructor "
+            f"makes them: {', '.join(findings.edits_undone)}."
+        )
     if findings.initialised:
         paths = ", ".join(findings.initialised)
         yield f"override: no saved values fit these, so they are newly initialised: {paths}."

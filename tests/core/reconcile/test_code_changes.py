@@ -209,7 +209,7 @@ def test_nothing_computed_from_a_stand_in_survives(install):
     install("self.mean, self.std = data.mean(), data.std().item()", ", data")
     with pytest.raises(graphser.RestoreError, match="std has to come from its constructor"):
         load(data)
-    assert load(data, override={"": {"data": X}}).std == X.std().item()
+    assert load_with_additions(data, "std", override={"": {"data": X}}).std == X.std().item()
 
 
 def test_an_upgraded_library(monkeypatch):

@@ -124,7 +124,66 @@ def test_a_holder_with_a_part_that_always_differs():
     model = recorded(lambda: Stamped(2))
     model.settings["mine"] = 1
     settings = graphser.rebuild(model, override={"": {"k": 3}}).settings
-    assert (settings["k"], settings["mine"]) == (3, 1)
+    assert settings == model.settings | {"k": 3}
+
+
+PRESETS = {2: {"k": 2, "steps": 0}, 3: {"k": 3, "steps": 0}}
+
+
+class Mixed(nn.Module):
+    def __init__(self, k):
+        super().__init__()
+        parts = {
+            "k": k,
+            "layer": nn.Linear(2, 2),
+            "weight": nn.Parameter(torch.ones(2)),
+            "noise": torch.randn(3),
+        }
+        self.parts, self.preset = argparse.Namespace(inner=[parts]), PRESETS[k]
+
+
+def test_what_lies_beside_the_argument_in_a_holder_stays_as_saved():
+    model = recorded(lambda: Mixed(2))
+    parts = model.parts.inner[0]
+    zoo.nudge(parts["layer"]), parts["weight"].data.zero_()
+    model.preset = model.preset | {"steps": 9}
+    loaded = graphser.rebuild(model, override={"": {"k": 3}})
+    parts["k"] = model.preset["k"] = 3
+    assert_same(loaded, model)
+    assert PRESETS[3]["steps"] == 0
+
+
+class Stack(nn.Module):
+    def __init__(self, depth=3, p=0.1, width=2, temperature=1.0):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.BatchNorm1d(2), nn.Dropout(p)) for _ in range(depth))
+        self.head = nn.Linear(width, 2)
+        self.temperature, self.scale = temperature, nn.Parameter(torch.tensor(temperature))
+
+
+def test_a_deleted_layer_stays_deleted():
+    model = recorded(Stack)
+    del model.blocks[0]
+    model.blocks[0](zoo.data(4, 2))
+    loaded = graphser.rebuild(model, override={"": {"p": 0.3}})
+    for block in model.blocks:
+        block[1].p = 0.3
+    assert_same(loaded, model)
+    with pytest.raises(graphser.RestoreError, match="'blocks' cannot get more layers"):
+        graphser.rebuild(model, override={"": {"depth": 4}})
+
+
+def test_an_edit_that_an_override_undoes_is_named_and_undone_whole():
+    model = recorded(Stack)
+    model.head = nn.Linear(2, 9)
+    with pytest.warns(UserWarning, match="now as the constructor makes them: head."):
+        head = graphser.rebuild(model, override={"": {"width": 6}}).head
+    assert (head.weight.shape, head.bias.shape, head.out_features) == ((2, 6), (2,), 2)
+
+
+def test_a_parameter_that_would_start_otherwise_is_named():
+    with pytest.warns(UserWarning, match="other initial values, but they keep their saved ones: scale.$"):
+        assert graphser.rebuild(recorded(Stack), override={"": {"temperature": 5.0}}).scale == 1
 
 
 class Head(nn.Module):
@@ -149,7 +208,7 @@ def test_after_an_edit():
     edited.fc = nn.Linear(3, 7)
     loaded = graphser.rebuild(edited, override={"": {"p": 0.2, "classes": 7}})
     assert loaded.drop.p == 0.2 and torch.equal(loaded.fc.weight, edited.fc.weight)
-    with pytest.warns(UserWarning, match="p is what the module was built with.*: drop, fc. Override"):
+    with pytest.warns(UserWarning, match="p is what the module was built with.*: drop, fc, drop.p, "):
         graphser.rebuild(edited, override={"": {"p": 0.1}})
     assert_same(graphser.rebuild(model, override={"": {"p": 0.1}}), model)
 
