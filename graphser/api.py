@@ -181,7 +181,7 @@ def rebuild(model: object, **options: Unpack[LoadOptions]) -> Any:
     graph = walker.walk(model)
     # An override runs constructors, and they may get hold of a layer of the live model through a global.
     exposed = walker.objects.values() if options.get("override") else ()
-    with _core.members_restored(exposed):
+    with _core.undoing_member_changes(exposed):
         return load(graph, **options)
 
 

@@ -47,10 +47,10 @@ if TYPE_CHECKING:
         is_hook_table,
         join_path,
         members,
-        members_restored,
         modules_in,
         objects_in,
         own_tensors,
+        undoing_member_changes,
     )
     from graphser._core.storage.atomic import replacing_file, sync_folder
     from graphser._core.storage.header import damaged
@@ -112,10 +112,10 @@ _EXPORTS = {
         "is_hook_table",
         "join_path",
         "members",
-        "members_restored",
         "modules_in",
         "objects_in",
         "own_tensors",
+        "undoing_member_changes",
     ],
     "storage.atomic": ["replacing_file", "sync_folder"],
     "storage.header": ["damaged"],

@@ -73,7 +73,8 @@ def argument_value(cls: type, call: Call, name: str) -> Any:
     if name in given:
         return given[name]
     named, _ = _keywords(cls)
-    return named[name].default if name in named else MISSING
+    default = named[name].default if name in named else MISSING
+    return MISSING if default is Parameter.empty else default
 
 
 def with_changes(cls: type, call: Call, changes: Mapping[str, Any]) -> Call:

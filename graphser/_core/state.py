@@ -6,6 +6,7 @@ buffers, children and hooks, each under one name. A *path* is a member's dotted 
 
 import contextlib
 import copyreg
+import types
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -159,6 +160,12 @@ def is_hook_table(key: str, value: Any) -> bool:
     return type(value) is OrderedDict and "_hooks" in key and all(type(hook_id) is int for hook_id in value)
 
 
+def is_property(cls: type, name: str) -> bool:
+    """Tell whether a class has a property or the like under a name, so that no member can have it."""
+    attribute = getattr(cls, name, None)
+    return hasattr(attribute, "__set__") and not isinstance(attribute, types.MemberDescriptorType)  # a slot
+
+
 def hook_name(hook: Any) -> str:
     """Return the name of a hook's function, looking through torch's wrapper or a partial."""
     function = getattr(hook, "hook", None) or getattr(hook, "func", hook)
@@ -184,7 +191,7 @@ class Member(NamedTuple):
     is_full_backward_hook: bool | None
 
 
-def take_member(state: State, place: Place) -> Member:
+def read_member(state: State, place: Place) -> Member:
     """Describe a member. The state stays as it is."""
     hook_flags = {}
     if place.is_hook:
@@ -217,7 +224,7 @@ def put_member(state: State, member: Member) -> None:
 
 
 def remove_member(state: State, place: Place) -> None:
-    member = take_member(state, place)
+    member = read_member(state, place)
     del place.holder(state)[place.key]
     if member.non_persistent:
         state[NON_PERSISTENT].remove(place.key)
@@ -234,12 +241,13 @@ def move_after(table: dict[Any, Any], key: Any, previous: Any) -> None:
 
 
 @contextlib.contextmanager
-def members_restored(modules: Iterable[Any]) -> Iterator[None]:
+def undoing_member_changes(modules: Iterable[Any]) -> Iterator[None]:
     """Undo what the block does to the members of these modules, but for the values in their tensors."""
     modules = list(modules)
     states = [(module, type(module), vars(module)) for module in modules]
     holders = [holder for _, _, state in states for holder in (state, *map(state.get, BLANK))]
     contents = [(holder, holder.copy()) for holder in holders if isinstance(holder, dict)]
+    sets = [(holder, holder.copy()) for holder in holders if isinstance(holder, set)]
     tensors = [tensor for module in modules for tensor in own_tensors(module)]
     flags = [(tensor, tensor.requires_grad) for tensor in tensors]
     try:
@@ -250,6 +258,10 @@ def members_restored(modules: Iterable[Any]) -> Iterator[None]:
             if list(holder) != list(items) or any(holder[key] is not items[key] for key in items):
                 holder.clear()
                 holder.update(items)
+        for names, saved_names in sets:
+            if names != saved_names:
+                names.clear()
+                names.update(saved_names)
         for module, cls, _ in states:
             if type(module) is not cls:
                 object.__setattr__(module, "__class__", cls)

@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from xxhash import xxh3_128_hexdigest
 
 from graphser._core.registry import rules_for
-from graphser._core.state import State, join_path, members, stored_state, take_member
+from graphser._core.state import State, join_path, members, read_member, stored_state
 from graphser._core.values.encoder import Encoder
 from graphser.errors import Unstorable
 from graphser.graph import Name, Term, ValueRef
@@ -36,7 +36,7 @@ def same_value(first: Any, second: Any) -> bool:
 
 
 class Describer(Encoder):
-    """Describes the members of one set of modules, in terms that hold for another set like it."""
+    """Describes the members of one set of modules, so that another set like it can be compared."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Describer(Encoder):
         before_reading: Callable[[Tensor], None] = lambda tensor: None,
         parameter_values: bool = True,
     ) -> None:
-        """Set up the terms.
+        """Say which modules and tensors get special treatment.
 
         Args:
             nodes: Modules that are described by their name alone, wherever a member refers to them.
@@ -134,7 +134,7 @@ class Describer(Encoder):
         return None
 
     def alias(self, thing: Any) -> Name:
-        """Each run of a constructor makes its inner functions and classes anew, from the same code."""
+        """Name a local function by its code and a local class by its qualname: each run makes them anew."""
         if isinstance(thing, types.FunctionType):
             return Name("<live>", str(id(thing.__code__)))
         return Name("<live>", thing.__qualname__ if isinstance(thing, type) else str(id(thing)))
@@ -162,7 +162,7 @@ def _members_with_flags(state: State) -> dict[str, tuple[Any, str]]:
     """Return the value of each member, with text that tells its table and its flags."""
     found = {}
     for name, place in members(state).items():
-        member = take_member(state, place)
+        member = read_member(state, place)
         found[name] = member.value, f"{place.table} {member.non_persistent} {member.hook_flags}"
     return found
 
@@ -180,16 +180,9 @@ def _encode_module(encoder: Encoder, module: Any) -> Entry:
 
 
 def _digest(tensor: Tensor) -> str:
-    """Hash a tensor's values, whatever their precision."""
-    dense = tensor.detach().to_dense()
-    wide = (
-        torch.complex128
-        if dense.is_complex()
-        else torch.float64
-        if dense.is_floating_point()
-        else dense.dtype
-    )
     try:
-        return xxh3_128_hexdigest(dense.to("cpu", wide, copy=True).numpy(force=True).tobytes())
+        dense = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg()
+        flat = dense.new_empty(dense.numel()).copy_(dense.reshape(-1))
+        return xxh3_128_hexdigest(flat.view(torch.uint8).numpy().tobytes())
     except (TypeError, RuntimeError) as error:
         raise Unstorable("its values cannot be read") from error

@@ -29,7 +29,7 @@ class Recording:
     snapshot: ArgumentSnapshot | None = None  # of the call, if it holds objects that may be edited
     # The members that constructors made, each child with its serial number. That tells a child
     # from another that was put in its place, without keeping it alive.
-    made: dict[str, int | None] = field(default_factory=dict)
+    constructed_members: dict[str, int | None] = field(default_factory=dict)
     serial: int = field(default_factory=_serials.__next__)
     nbytes: int = 0  # its `constructed_bytes`, at the time
     fingerprint: Fingerprint | None = None  # of the code that it fits, if that is not the installed code
@@ -41,16 +41,16 @@ class Recording:
         """Name what constructors made and is now gone, or is another module."""
         present = members(state)
         children = state.get("_modules", {})
-        gone = [name for name in self.made if name not in present]
+        gone = [name for name in self.constructed_members if name not in present]
         replaced = [
             name
-            for name, serial in self.made.items()
+            for name, serial in self.constructed_members.items()
             if name in children and serial != _serial(children[name])
         ]
         return tuple(sorted(gone + replaced))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Recording":
-        twin = replace(self, call=None, snapshot=None, made=dict(self.made))
+        twin = replace(self, call=None, snapshot=None, constructed_members=dict(self.constructed_members))
         before = len(memo)
         try:
             twin.call = copy.deepcopy(self.as_called(), memo)
@@ -101,7 +101,9 @@ def note_members(modules: list[Any]) -> None:
     for module in modules:
         state = vars(module)
         children = state.get("_modules", {})
-        state[RECORDING].made.update({name: _serial(children.get(name)) for name in members(state)})
+        state[RECORDING].constructed_members.update(
+            {name: _serial(children.get(name)) for name in members(state)}
+        )
 
 
 def constructed_bytes(module: Any) -> int:

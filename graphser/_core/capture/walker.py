@@ -4,7 +4,6 @@ docs/internals/save.md follows an example through it.
 """
 
 import enum
-import types
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -27,6 +26,7 @@ from graphser._core.state import (
     TABLES,
     State,
     is_hook_table,
+    is_property,
     join_path,
     stored_state,
 )
@@ -49,7 +49,7 @@ from graphser.graph import (
     Term,
 )
 from graphser.graph.descriptors import Origin, descriptor_class
-from graphser.graph.entries import TensorEntry, entry_of
+from graphser.graph.entries import ObjectEntry, TensorEntry, entry_of
 from graphser.graph.limits import MAX_NODES
 from graphser.graph.metadata import plain_metadata
 from graphser.graph.terms import ATOMS
@@ -122,11 +122,12 @@ class Walker(Encoder):
         return {package: version for package in sorted(packages) if (version := version_of(package))}
 
     def _fingerprints(self) -> dict[str, Fingerprint]:
-        classes = self._class_names.items()
+        """Take the fingerprints of the classes of nodes and of other objects, but for the stock ones."""
+        names = {*self._class_names.values()}
+        names.update(ObjectEntry(*entry).builder for entry in self.values if entry[0] == "object")
         return {
-            str(name): self._older_code.get(name) or fingerprint_of(cls)
-            for cls, name in classes
-            if name not in TRUSTED_NAMES
+            str(name): self._older_code.get(name) or fingerprint_of(self.named[name])
+            for name in sorted(names - TRUSTED_NAMES)
         }
 
     # Naming nodes.
@@ -185,7 +186,8 @@ class Walker(Encoder):
 
     def _describe_state(self, name: str, obj: Any) -> NodeDescriptor:
         cls = self._class_name(rules_for(type(obj)).stored_class)
-        node = descriptor_class(cls)(cls, held=not self.only_held)
+        is_mere_argument = self.only_held  # it was first met in a call, whose new tensors get no values
+        node = descriptor_class(cls)(cls, held=not is_mere_argument)
         attributes = stored_state(obj)
         if recording := attributes.pop(RECORDING, None):
             node.deleted = recording.deleted(attributes)
@@ -253,7 +255,7 @@ class Walker(Encoder):
         """Refuse members with dunder names, and return the names for which the class has a property."""
         if (cls, keys) not in self._shadowed:
             refuse_dunders(keys)
-            self._shadowed[cls, keys] = tuple(key for key in keys if _is_property(getattr(cls, key, None)))
+            self._shadowed[cls, keys] = tuple(key for key in keys if is_property(cls, key))
         return self._shadowed[cls, keys]
 
     def _name_tensors(self, name: str, node: NodeDescriptor, non_persistent: Any) -> None:
@@ -373,10 +375,6 @@ def _without_usual_values(state: State) -> State:
     return {
         key: value for key, value, usual in zip(_BLANK_KEYS, values, _BLANK_VALUES) if value != usual
     } | state
-
-
-def _is_property(attribute: Any) -> bool:
-    return hasattr(attribute, "__set__") and not isinstance(attribute, types.MemberDescriptorType)  # a slot
 
 
 def _inferred_call(obj: Any) -> Call | None:

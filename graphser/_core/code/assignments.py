@@ -1,4 +1,4 @@
-"""Finds the names that a constructor sets on its instance, for a class whose constructor cannot be run.
+"""Finds the names that a constructor sets on its instance, without running it.
 
 It sees `self.name = …`, and a literal name given to `setattr`, `register_buffer` and their like. It
 follows `self.method()`, `super().method()` and `function(self)`. A computed name is not seen.
@@ -20,6 +20,7 @@ from graphser._core.code.bytecode import (
     steps_of,
 )
 from graphser._core.code.packages import OwnCode
+from graphser._core.state import is_property
 
 # The methods of torch and GPyTorch whose first argument names a new member.
 _REGISTERING = {"add_module", "register_buffer", "register_module", "register_parameter", "register_prior"}
@@ -54,7 +55,7 @@ def assignments_of(cls: type) -> Assignments:
                     found.by_stock_code.add(name)
                 elif not is_own and steps[index + 1].op is Op.ATTRIBUTE:
                     found.by_stock_code.add(steps[index + 1].value)  # it may be registered as a hook
-                elif name is not None and not _is_property(cls, name):
+                elif name is not None and not is_property(cls, name):
                     found.possible.add(name)
                     if is_reached_for_certain and steps[index].certain:
                         found.certain.add(name)
@@ -100,10 +101,6 @@ def _literal_argument(steps: Sequence[Step], index: int) -> str | None:
     consumer = next((step for step in steps[index + 1 :] if step.depth <= literal.depth), literal)
     is_whole = "CALL" in str(consumer.op) or "JUMP" in str(consumer.op)  # the latter: `x if c else y` follows
     return literal.value if is_whole else None
-
-
-def _is_property(cls: type, name: str) -> bool:
-    return any(isinstance(definition, property) for definition in definitions(cls.__mro__, name)[:1])
 
 
 def _calls_on_self(cls: type, function: types.FunctionType) -> Iterator[tuple[Any, Step]]:

@@ -1,4 +1,4 @@
-"""A function's bytecode as a list of steps that look alike in every version of Python."""
+"""A function's bytecode as a list of steps. The few kinds in `Op` look alike in every version of Python."""
 
 import bisect
 import dis

@@ -8,8 +8,14 @@ if at all, for its side effects, and its result is discarded.
 |---|---|
 | `survey` | which constructors have to run |
 | `construct` | runs them, and gathers one patch for each node that needs one |
-| `builder` | runs a constructor after those of its arguments, and pairs its children with nodes |
-| `additions`, `override` | decide what goes into the patches |
+| `constructor_run` | runs a constructor after those of its arguments, and pairs its children with nodes |
+| `additions`, with `hooks` | what becomes of members that the file lacks |
+| `equal_calls` | after an upgrade, one constructor for all equal layers |
+| `override`, with `comparison`, `edits` and `merging` | what `override=` changes |
+| `override_checks` | tells of an override that came to nothing |
+| `adoption` | which objects that constructors made become the model's own |
 | `patch` | applies the patches to the assembled model |
 | `sandbox`, `budget`, `writes`, `read_once` | the conditions under which constructors run |
+
+What they hand on is defined in `restore/construction.py`, since `assemble` and `finish` read it too.
 """

@@ -18,20 +18,21 @@ from typing import Any
 from torch import nn
 
 from graphser._core.code.assignments import assignments_of
-from graphser._core.reconcile.builder import Builder, Variant
+from graphser._core.reconcile.constructor_run import ConstructorRun, Variant
 from graphser._core.reconcile.hooks import unsaved_hooks
 from graphser._core.reconcile.survey import Reason
 from graphser._core.registry import rules_for
-from graphser._core.restore.made import ConstructorPatch, Made, MemberOf
+from graphser._core.restore.construction import Construction, ConstructorPatch, MemberOf
 from graphser._core.restore.plan import Plan
 from graphser._core.state import (
     Place,
     is_hook_table,
+    is_property,
     members,
     modules_in,
+    read_member,
     state_with_slots,
     stored_state,
-    take_member,
 )
 from graphser.graph import NodeDescriptor, Term
 
@@ -43,19 +44,19 @@ class _Verdict(enum.Enum):
     ADD_AND_WARN = enum.auto()
 
 
-def note_additions(builder: Builder, made: Made) -> None:
+def note_additions(run: ConstructorRun, made: Construction) -> None:
     """Put into the patches what the model is to have from constructors, beyond the effects of `override=`."""
-    judge = _Judge(builder)
-    for name in builder.plan.held:
-        if name in builder.modules and name not in builder.put_in_by_user and judge.may_have_additions(name):
-            _note_new_members(builder, judge, name, made)
-            _note_fallbacks(builder, name, made)
+    judge = _Judge(run)
+    for name in run.plan.held:
+        if name in run.modules and name not in run.put_in_by_user and judge.may_have_additions(name):
+            _note_new_members(run, judge, name, made)
+            _note_fallbacks(run, name, made)
 
 
-def _note_new_members(builder: Builder, judge: "_Judge", name: str, made: Made) -> None:
-    module = builder.modules[name]
-    unsaved = unsaved_members(builder.plan, name, module, builder.resources.work.missing_code)
-    replaced = made.patches[name].replaced if name in made.patches else {}
+def _note_new_members(run: ConstructorRun, judge: "_Judge", name: str, made: Construction) -> None:
+    module = run.modules[name]
+    unsaved = unsaved_members(run.plan, name, module, run.shared.work.missing_code)
+    replaced = made.replaced(name)
     verdicts = {
         member: judge.verdict(name, member, place)
         for member, place in unsaved.items()
@@ -69,9 +70,9 @@ def _note_new_members(builder: Builder, judge: "_Judge", name: str, made: Made) 
         return
     state = state_with_slots(module)
     patch = made.patch_of(name, module)
-    patch.added = {member: take_member(state, unsaved[member]) for member in added}
+    patch.added = {member: read_member(state, unsaved[member]) for member in added}
     patch.added_items = _items_about(patch, state)
-    is_renumbered = _is_renumbered(builder.plan, name, module, patch)
+    is_renumbered = _is_renumbered(run.plan, name, module, patch)
     if is_renumbered:
         made.findings.renumbered.append(name)
     for member in added:
@@ -82,8 +83,10 @@ def _note_new_members(builder: Builder, judge: "_Judge", name: str, made: Made) 
 def _items_about(patch: ConstructorPatch, state: dict[str, Any]) -> dict[str, dict[Any, Any]]:
     """Find where a module's dicts list its new children, as GPyTorch's `_priors` does a new prior."""
     new = {id(member.value) for member in patch.added.values() if isinstance(member.value, nn.Module)}
+    if not new:
+        return {}
     found = {}
-    for member, place in members(state).items() if new else ():
+    for member, place in members(state).items():
         if place.table is None and isinstance(listing := place.get(state), dict):
             found[member] = {
                 key: item for key, item in listing.items() if not new.isdisjoint(map(id, modules_in(item)))
@@ -91,17 +94,17 @@ def _items_about(patch: ConstructorPatch, state: dict[str, Any]) -> dict[str, di
     return {member: items for member, items in found.items() if items}
 
 
-def _note_fallbacks(builder: Builder, name: str, made: Made) -> None:
+def _note_fallbacks(run: ConstructorRun, name: str, made: Construction) -> None:
     """Keep what the constructor has in place of each attribute that names code which is gone."""
-    work = builder.resources.work
-    module = builder.modules[name]
+    work = run.shared.work
+    module = run.modules[name]
     for key in work.attributes_with_missing_code.get(name, ()):
-        if name not in builder.makers or key not in vars(module):
+        if name not in run.makers or key not in vars(module):
             continue
         fallback = vars(module)[key]
         if is_hook_table(key, fallback):
-            table = builder.plan.graph.nodes[name].attributes[key]
-            successors = unsaved_hooks(builder.plan, fallback, table, work.missing_code).successors
+            table = run.plan.graph.nodes[name].attributes[key]
+            successors = unsaved_hooks(run.plan, fallback, table, work.missing_code).successors
             fallback = [fallback[hook_id] for hook_id in successors]
         made.patch_of(name, module).fallbacks[key] = fallback
 
@@ -130,7 +133,7 @@ def unsaved_members(
         member: place
         for member, place in unsaved.items()
         if member in stored
-        and not isinstance(getattr(type(module), member, None), property)
+        and not is_property(type(module), member)
         and (place.key in new_hooks or not place.is_hook)
     }
 
@@ -138,35 +141,37 @@ def unsaved_members(
 class _Judge:
     """Tells who is behind a member that the file lacks."""
 
-    def __init__(self, builder: Builder) -> None:
-        self._builder = builder
-        self._plan = builder.plan
-        self._nodes = builder.plan.graph.nodes
+    def __init__(self, run: ConstructorRun) -> None:
+        self._run = run
+        self._plan = run.plan
+        self._nodes = run.plan.graph.nodes
         self._assignments_of = functools.cache(assignments_of)
         self._run_alone = functools.cache(self._build_alone)
 
     def may_have_additions(self, name: str) -> bool:
-        """Inferred calls of unchanged code have none: all that the file lacks was deleted."""
-        if self._plan.changed or self._builder.resources.work.reasons.get(name, set()) - {
+        """Tell whether a node can have new members. With only inferred calls of unchanged code it cannot."""
+        if self._plan.changed_classes or self._run.shared.work.reasons.get(name, set()) - {
             Reason.SIDE_EFFECTS
         }:
             return True
-        return any(self._nodes[author].origin == "recorded" for author in self._builder.authors(name))
+        return any(self._nodes[author].origin == "recorded" for author in self._run.authors(name))
 
     def verdict(self, name: str, member: str, place: Place) -> _Verdict:
         plan = self._plan
         node = self._nodes[name]
         if is_skipped(node, member):
             return _Verdict.ADD
-        authors = self._builder.authors(name)
+        authors = self._run.authors(name)
         classes = {self._nodes[author].cls for author in authors}
         if all(map(plan.is_stock, authors)):
-            return _Verdict.ADD if classes & plan.upgraded else _Verdict.IGNORE
-        if classes & plan.upgraded and self._is_from_stock_code(name, member, place, authors):
+            return _Verdict.ADD if classes & plan.upgraded_classes else _Verdict.IGNORE
+        if classes & plan.upgraded_classes and self._is_from_stock_code(name, member, place, authors):
             return _Verdict.ADD
-        if self._may_be_no_news(name, member, place) or self._is_from_changed_default(name, member, authors):
+        if self._may_have_been_deleted(name, member, place) or self._is_from_changed_default(
+            name, member, authors
+        ):
             return _Verdict.IGNORE
-        if classes & plan.changed:
+        if classes & plan.changed_classes:
             return _Verdict.ADD_AND_WARN
         is_recorded = any(self._nodes[author].origin == "recorded" for author in authors)
         return _Verdict.DISCARD_AND_WARN if is_recorded else _Verdict.IGNORE
@@ -175,15 +180,15 @@ class _Judge:
         """Tell whether a stock base class sets a member, or a stock call makes it with no user's help."""
         key = member.split(".")[1] if place.is_hook else member
         if key in self._assignments_of(self._plan.class_of(name)).by_stock_code:
-            return self._nodes[name].cls in self._plan.upgraded
+            return self._nodes[name].cls in self._plan.upgraded_classes
         calls = [
             each for each in authors if self._plan.is_stock(each) and self._nodes[each].origin != "assembled"
         ]
         return any(_has_member(self._run_alone(call, False).modules.get(name), member) for call in calls)
 
-    def _may_be_no_news(self, name: str, member: str, place: Place) -> bool:
-        """Allow for what is unknown unless a node was made by a recorded call."""
-        maker = self._builder.makers.get(name)
+    def _may_have_been_deleted(self, name: str, member: str, place: Place) -> bool:
+        """Tell whether a member may be no news, in a node for which no recorded call lists the deletions."""
+        maker = self._run.makers.get(name)
         if maker is not None and self._nodes[maker].origin == "recorded":
             return False
         # The user may have cut a container short. Or it is an argument, made from its saved state, and the
@@ -193,20 +198,23 @@ class _Judge:
         # The user may have deleted any name that the code which saved the file could set.
         cls = self._nodes[name].cls
         fingerprint = self._plan.graph.fingerprints.get(cls)
-        return member in fingerprint.possible if fingerprint else cls in self._plan.changed
+        return member in fingerprint.possible if fingerprint else cls in self._plan.changed_classes
 
     def _is_from_changed_default(self, name: str, member: str, authors: list[str]) -> bool:
-        """A parent makes its child with today's defaults. The child's own call shows what they do."""
+        """Tell whether a member exists only because a default has changed.
+
+        A parent makes its child with today's defaults. The child's own call, run both ways, tells.
+        """
         for author in authors:
-            if author in self._builder.parents and self._builder.changed_defaults(author):
+            if author in self._run.parents and self._run.changed_defaults(author):
                 today = self._run_alone(author, True).modules.get(name)
                 saved = self._run_alone(author, False).modules.get(name)
                 if _has_member(today, member) and not _has_member(saved, member):
                     return True
         return False
 
-    def _build_alone(self, name: str, todays_defaults: bool) -> Builder:
-        return Builder.extra_run(self._builder.resources, Variant(todays_defaults=todays_defaults), [name])
+    def _build_alone(self, name: str, todays_defaults: bool) -> ConstructorRun:
+        return ConstructorRun.extra_run(self._run.shared, Variant(todays_defaults=todays_defaults), [name])
 
 
 def _has_member(module: Any, member: str) -> bool:

@@ -111,7 +111,7 @@ class Budget:
         """Refuse a call on tensors, before it runs, if its result would not fit."""
         tensors = [
             value
-            for value in _flat_arguments(args, kwargs)
+            for value in flat_arguments(args, kwargs)
             if isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value)
         ]
         for tensor in tensors:
@@ -160,9 +160,7 @@ class Budget:
 
     def _certainly_fits(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
         """Tell whether a result would fit even if it had the product of all the call's sizes and numbers."""
-        numbers = [
-            value for value in _flat_arguments(args, kwargs) if isinstance(value, Tensor | int | float)
-        ]
+        numbers = [value for value in flat_arguments(args, kwargs) if isinstance(value, Tensor | int | float)]
         sizes = [value.numel() if isinstance(value, Tensor) else abs(value) for value in numbers]
         # A fraction counts as its inverse, since it may be the step of a range.
         log_elements = sum(abs(math.log2(size)) for size in sizes if size)
@@ -185,7 +183,7 @@ def _broadcast_size(tensors: list[Tensor]) -> int:
     return tensors[0].itemsize * math.prod(map(max, sizes_by_dimension))
 
 
-def _flat_arguments(args: Any, kwargs: dict[str, Any]) -> list[Any]:
+def flat_arguments(args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """List a call's arguments, with the items of a tuple or list in its place."""
     flat: list[Any] = []
     for argument in (*args, *kwargs.values()):

@@ -3,12 +3,12 @@
 import enum
 import functools
 import random
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from graphser._core.capture.describing import TENSOR_SETTINGS, Description
-from graphser._core.reconcile.builder import Builder, Variant
+from graphser._core.reconcile.constructor_run import ConstructorRun, Variant
 from graphser._core.state import members, state_with_slots
 
 
@@ -20,30 +20,44 @@ class Difference(enum.Enum):
 
 
 class Comparison:
-    def __init__(self, new: Builder, calls: list[str]) -> None:
-        """Make these calls in `new`, after the runs to compare it with."""
-        resources = new.resources
-        overrides = [new.plan.changes(name) for name in new.plan.overrides]
-        # These runs draw the same numbers from Python's and NumPy's generators, as they do from torch's.
-        rewind = functools.partial(_set_generators, random.getstate(), np.random.get_state(legacy=False))
+    def __init__(
+        self,
+        new: ConstructorRun,
+        old: ConstructorRun,
+        other_seed: ConstructorRun,
+        without: dict[str, ConstructorRun],
+    ) -> None:
+        self.new = new  # the run with the new arguments
+        self.old = old  # with the saved ones
+        self.other_seed = other_seed  # with the saved ones, under another seed
+        self._without = without  # if some node has several new arguments: a run without each
+        self._describer = functools.cache(lambda run: run.describer())
 
-        self.old = Builder.extra_run(resources, Variant(saved_calls=True), calls)
-        self.other_seed = Builder.extra_run(resources, Variant(saved_calls=True, other_seed=True), calls)
-        self._without: dict[str, Builder] = {}  # where a node has several arguments: a run without each
+    @classmethod
+    def of(cls, new: ConstructorRun, calls: list[str]) -> Self:
+        """Construct these nodes in `new`, after the runs to compare it with."""
+        shared = new.shared
+        # The runs draw the same numbers from Python's and NumPy's generators, as they do from torch's.
+        rewind = functools.partial(_set_generators, random.getstate(), np.random.get_state(legacy=False))
+        old = ConstructorRun.extra_run(shared, Variant(ignores_overrides=True), calls)
+        other_seed = ConstructorRun.extra_run(shared, Variant(ignores_overrides=True, other_seed=True), calls)
+
+        overrides = [new.plan.override_arguments(name) for name in new.plan.overrides]
+        without = {}
         for argument in sorted({key for changes in overrides if len(changes) > 1 for key in changes}):
             rewind()
-            self._without[argument] = Builder.extra_run(resources, Variant(without=argument), calls)
+            without[argument] = ConstructorRun.extra_run(shared, Variant(without=argument), calls)
+
         rewind()
-        self.new = new
         for name in calls:
             new.build(name)
-        self._describer = functools.cache(lambda run: run.describer())
+        return cls(new, old, other_seed, without)
 
     def covers(self, name: str) -> bool:
         """Tell whether both the new and the saved calls have made a node."""
         return all(_has_made(run, name) for run in (self.new, self.old, self.other_seed))
 
-    def difference(self, name: str, member: str, other: Builder | None = None) -> Difference:
+    def difference(self, name: str, member: str, other: ConstructorRun | None = None) -> Difference:
         """Compare a member as the new calls made it with the saved calls', or with another run's."""
         runs = self.new, other or self.old, self.old, self.other_seed
         return _judge(*(self._describer(run).member(name, member) for run in runs))
@@ -60,12 +74,12 @@ class Comparison:
 
     def depends_on(self, name: str, argument: str, nodes: list[str]) -> bool:
         """Tell whether any of some nodes comes out otherwise without one argument of the node `name`."""
-        other = self._without[argument] if len(self.new.plan.changes(name)) > 1 else self.old
+        other = self._without[argument] if len(self.new.plan.override_arguments(name)) > 1 else self.old
         if name in other.failures or argument in other.required.get(name, ()):
             return True
         return any(self._node_differs(node, other) for node in nodes if _has_made(other, node))
 
-    def _node_differs(self, name: str, other: Builder) -> bool:
+    def _node_differs(self, name: str, other: ConstructorRun) -> bool:
         ours, theirs = (state_with_slots(run.modules[name]) for run in (self.new, other))
         if list(members(ours)) != list(members(theirs)) or ours.get("training") != theirs.get("training"):
             return True
@@ -87,7 +101,7 @@ def _differing_parts(first: Description, second: Description) -> set[object]:
     return {path for path in first.keys() | second.keys() if first.get(path) != second.get(path)}
 
 
-def _has_made(run: Builder, name: str) -> bool:
+def _has_made(run: ConstructorRun, name: str) -> bool:
     return name in run.modules and name not in run.failures
 
 

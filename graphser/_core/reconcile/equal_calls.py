@@ -18,17 +18,17 @@ class EqualCalls:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._made: dict[Hashable, Any] = {}
+        self._modules: dict[Hashable, Any] = {}
 
     def adds_nothing(self, name: str) -> bool:
         """Tell whether it is known that a node's constructor would make only what the file holds."""
         if issubclass(self._plan.class_of(name), Optimizer):  # its `__setstate__` supplies what is new
             return True
-        made = self._made.get(self._key(name))
-        return made is not None and not unsaved_members(self._plan, name, made)
+        module = self._modules.get(self._key(name))
+        return module is not None and not unsaved_members(self._plan, name, module)
 
-    def remember(self, name: str, made: Any) -> None:
-        self._made[self._key(name)] = made
+    def remember(self, name: str, module: Any) -> None:
+        self._modules[self._key(name)] = module
 
     def _key(self, name: str) -> Hashable:
         node = self._plan.graph.nodes[name]

@@ -25,14 +25,16 @@ class UnsavedHooks(NamedTuple):
     new: list[int]
 
 
-def unsaved_hooks(plan: Plan, made: dict[int, Any], table: Term, missing: Collection[Term]) -> UnsavedHooks:
+def unsaved_hooks(
+    plan: Plan, live_hooks: dict[int, Any], table: Term, missing: Collection[Term]
+) -> UnsavedHooks:
     """Compare a constructor's table of hooks with the term of the saved table."""
     entry = entry_of(plan.graph, table)
     terms = HooksEntry.of(entry).hooks if entry[0] == "hooks" else ()
     intact = [term for term in terms if not (missing and names_missing_code(plan, term, missing))]
     saved = Counter(_saved_label(plan, term) for term in intact)
     unsaved = []
-    for hook_id, hook in made.items():
+    for hook_id, hook in live_hooks.items():
         label = next((label for label in _labels(hook) if saved[label] > 0), None) if intact else None
         if label is None:
             unsaved.append(hook_id)

@@ -12,7 +12,7 @@ from typing import Any
 from graphser._core.capture.argument_snapshot import is_plain_object
 from graphser._core.capture.describing import Describer
 from graphser._core.reconcile.comparison import Comparison, Difference
-from graphser._core.restore.made import Agreement
+from graphser._core.restore.construction import Agreement
 from graphser.graph.terms import ATOMS
 
 _DEEPEST = 6  # holders within holders
@@ -46,10 +46,10 @@ def find_agreement(
         difference = comparison.difference_of_values(*items)
         if difference in (Difference.NONE, Difference.PERHAPS):
             agreement.same.add(key)
-            agreement.has_doubts |= difference is Difference.PERHAPS and hasattr(new[key], "shape")
+            agreement.has_random_arrays |= difference is Difference.PERHAPS and hasattr(new[key], "shape")
         elif inner := find_agreement(comparison, items, given, depth + 1):
             agreement.within[key] = inner
-            agreement.has_doubts |= inner.has_doubts
+            agreement.has_random_arrays |= inner.has_random_arrays
     return agreement
 
 

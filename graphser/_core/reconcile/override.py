@@ -7,29 +7,40 @@ which differences are mere chance.
 
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from graphser._core.capture.describing import same_value
 from graphser._core.reconcile.additions import is_skipped
-from graphser._core.reconcile.builder import Builder
 from graphser._core.reconcile.comparison import Comparison, Difference
+from graphser._core.reconcile.constructor_run import ConstructorRun
 from graphser._core.reconcile.edits import is_edited, shape_of, undoes_resizing, was_removed
 from graphser._core.reconcile.merging import find_agreement
 from graphser._core.reconcile.override_checks import check_each_argument, check_no_override_is_lost
 from graphser._core.reconcile.sandbox import SMALL_TENSOR
-from graphser._core.restore.made import Made, MemberOf, TensorSettings
-from graphser._core.state import Place, descendants, join_path, members, state_with_slots, take_member
+from graphser._core.restore.construction import Construction, MemberOf, TensorSettings
+from graphser._core.state import Place, descendants, join_path, members, read_member, state_with_slots
 from graphser.errors import RestoreError
 from graphser.graph import NodePointer
 from graphser.graph.graph import within
 
 
-def note_effects(new: Builder, made: Made) -> Builder:
+def note_effects(new: ConstructorRun, made: Construction) -> ConstructorRun:
     """Run the new calls in `new`, and put what they change into the patches. Return the saved calls' run."""
-    calls = [name for name in new.plan.held if new.resources.is_compared(name)]
-    comparison = Comparison(new, calls)
-    left_alone = {name for name in calls if name not in new.plan.overrides and not _follows(name, new, made)}
-    given = {id(value) for name in new.plan.overrides for value in new.plan.changes(name).values()}
+    calls = [name for name in new.plan.held if new.shared.is_compared(name)]
+    comparison = Comparison.of(new, calls)
+    left_alone = set()
+    for name in calls:
+        if name in new.failures:
+            made.findings.without_effect.append(
+                f"{name!r} takes an overridden module, but keeps what it had derived from the saved one, "
+                f"because its constructor failed with {new.failures.pop(name)}."
+            )
+            left_alone.add(name)
+        elif name not in new.plan.overrides and _only_copies_argument(name, new):
+            left_alone.add(name)
+
+    given = {id(value) for name in new.plan.overrides for value in new.plan.override_arguments(name).values()}
     for name in new.plan.held:
         if comparison.covers(name) and new.makers.get(name) not in left_alone:
             _NodeEffects(comparison, name, made, given).note()
@@ -38,29 +49,21 @@ def note_effects(new: Builder, made: Made) -> Builder:
     return comparison.old
 
 
-def _follows(name: str, new: Builder, made: Made) -> bool:
-    """Tell whether a node is to follow the override of one of its arguments."""
-    node = new.plan.graph.nodes[name]
-    if name in new.failures:
-        made.findings.without_effect.append(
-            f"{name!r} takes an overridden module, but keeps what it had derived from the saved one, "
-            f"because its constructor failed with {new.failures.pop(name)}."
-        )
-        return False
+def _only_copies_argument(name: str, run: ConstructorRun) -> bool:
+    """Tell whether an inferred call passes one layer as the template of all, and so must not follow it."""
+    node = run.plan.graph.nodes[name]
     if node.origin == "recorded":
-        return True
-    # An inferred call may pass one layer as the template of all, which is not how they were made.
-    held = {id(module) for module in descendants(new.modules[name])}
-    arguments = [
-        term for term in within(new.plan.graph, (node.args, node.kwargs)) if type(term) is NodePointer
-    ]
-    return all(id(new.modules.get(argument.target_id)) in held for argument in arguments)
+        return False
+    descendant_ids = {id(module) for module in descendants(run.modules[name])}
+    terms = within(run.plan.graph, (node.args, node.kwargs))
+    arguments = [run.modules.get(term.target_id) for term in terms if type(term) is NodePointer]
+    return any(id(argument) not in descendant_ids for argument in arguments)
 
 
 class _NodeEffects:
     """Turns the differences within one node into its patch."""
 
-    def __init__(self, comparison: Comparison, name: str, made: Made, given: set[int]) -> None:
+    def __init__(self, comparison: Comparison, name: str, made: Construction, given: set[int]) -> None:
         self._comparison = comparison
         self._plan = comparison.new.plan
         self._name = name
@@ -80,10 +83,11 @@ class _NodeEffects:
         if undoes_edits:
             self._made.findings.edits_undone.append(self._name or "the model")
         for member in new.places:
-            if is_skipped(self._node, member) or self._stays_away(member):
+            self._refuse_resizing_pruned(member)
+            if is_skipped(self._node, member) or self._user_removed(member):
                 continue
             if undoes_edits and is_edited(self._plan, self._node, member, new[member]):
-                patch.replaced[member] = take_member(new.state, new.places[member])
+                patch.replaced[member] = read_member(new.state, new.places[member])
             else:
                 self._note_member(member)
         self._check_no_gap()
@@ -96,20 +100,28 @@ class _NodeEffects:
 
     def _note_member(self, member: str) -> None:
         place = self._new.places[member]
-        values = value, old_value, _ = self._new[member], self._old[member], self._other_seed[member]
+        value = self._new[member]
+        old_value = self._old[member]
+        values = value, old_value, self._other_seed[member]
         findings = self._made.findings
         # An attribute with the argument's name gets the new value even if the saved call had it too:
         # the user may have edited it in between.
-        if member in self._plan.changes(self._name) and place.table not in ("_parameters", "_modules"):
-            self._patch.replaced[member] = take_member(self._new.state, place)
+        if member in self._plan.override_arguments(self._name) and place.table not in (
+            "_parameters",
+            "_modules",
+        ):
+            self._patch.replaced[member] = read_member(self._new.state, place)
             self._given.add(id(value))
             return
         difference = self._comparison.difference(self._name, member)
+        if difference is Difference.CERTAIN and _is_only_rounded(value, old_value):
+            difference = Difference.SETTINGS
         if difference is Difference.CERTAIN:
-            self._patch.replaced[member] = take_member(self._new.state, place)
+            self._patch.replaced[member] = read_member(self._new.state, place)
             if agreement := find_agreement(self._comparison, values, self._given):
                 self._patch.agreements[member] = agreement
-                findings.undecided += [MemberOf(self._name, member)] if agreement.has_doubts else []
+                if agreement.has_random_arrays:
+                    findings.undecided.append(MemberOf(self._name, member))
             if (
                 self._node.children.get(member)
                 and old_value is not None
@@ -123,31 +135,36 @@ class _NodeEffects:
             )
         elif difference is Difference.PERHAPS:
             findings.undecided.append(MemberOf(self._name, member))
-        elif _starts_otherwise(*values):
+        elif _has_other_initial_value(*values):
             findings.start_otherwise.append(MemberOf(self._name, member))
 
-    def _stays_away(self, member: str) -> bool:
-        """Tell whether both calls make a member that the user has removed, pruned or parametrized."""
+    def _user_removed(self, member: str) -> bool:
+        """Tell whether the saved call makes a member that the user has removed, pruned or parametrized."""
+        if member not in self._old.places:
+            return False
+        place = self._old.places[member]
+        is_no_parameter_now = place.table == "_parameters" and member not in self._node.parameters
+        return is_no_parameter_now or was_removed(self._node, member, place, self._old[member])
+
+    def _refuse_resizing_pruned(self, member: str) -> None:
         node = self._node
-        old, new = self._old[member], self._new[member]
-        if isinstance(old, nn.Parameter) and member not in node.parameters:
-            is_computed = (
-                member in node.attributes or member in node.buffers or "parametrizations" in node.children
+        if member not in self._old.state.get("_parameters", ()) or member in node.parameters:
+            return
+        is_computed = (
+            member in node.attributes or member in node.buffers or "parametrizations" in node.children
+        )
+        if is_computed and shape_of(self._old[member], None) != shape_of(self._new[member], None):
+            raise RestoreError(
+                f"override: the {member} of a {node.cls} cannot change its shape, since it is pruned "
+                "or parametrized. Load the model as it is, and replace that module."
             )
-            if is_computed and shape_of(old, None) != shape_of(new, None):
-                raise RestoreError(
-                    f"override: the {member} of a {node.cls} cannot change its shape, since it is pruned "
-                    "or parametrized. Load the model as it is, and replace that module."
-                )
-            return True
-        return member in self._old.places and was_removed(node, member, self._old.places[member], old)
 
     def _check_no_gap(self) -> None:
         """Refuse to number new layers on from one that the user has deleted."""
         appended = [
             member for member in self._patch.replaced if member.isdigit() and member not in self._old.places
         ]
-        if appended and any(member.isdigit() and self._stays_away(member) for member in self._old.places):
+        if appended and any(member.isdigit() and self._user_removed(member) for member in self._old.places):
             raise RestoreError(
                 f"override: {self._name!r} cannot get more layers, since some were deleted from it after "
                 "construction. Load the model as it is, and append them."
@@ -165,7 +182,25 @@ class _Members:
         return self.places[member].get(self.state) if member in self.places else None
 
 
-def _starts_otherwise(new: Any, old: Any, other_seed: Any) -> bool:
+def _is_only_rounded(new: Any, old: Any) -> bool:
+    """Tell whether two buffers have the same values at two precisions."""
+    if (
+        type(new) is not Tensor
+        or type(old) is not Tensor
+        or new.dtype == old.dtype
+        or new.is_meta
+        or old.is_meta
+    ):
+        return False
+    narrower = min(new.dtype, old.dtype, key=lambda dtype: dtype.itemsize)
+    return (
+        new.is_floating_point()
+        and old.is_floating_point()
+        and torch.equal(new.to(narrower), old.to(narrower))
+    )
+
+
+def _has_other_initial_value(new: Any, old: Any, other_seed: Any) -> bool:
     """Tell whether an argument sets a small parameter's initial value, as it may a temperature's."""
     is_small = type(new) is nn.Parameter and new.numel() <= SMALL_TENSOR  # a larger one has no values yet
     return is_small and same_value(old, other_seed) and not same_value(new, old)

@@ -7,17 +7,17 @@ from typing import Any
 from graphser._core.calls import argument_value
 from graphser._core.capture.describing import same_value
 from graphser._core.names import MISSING
-from graphser._core.reconcile.builder import Builder
 from graphser._core.reconcile.comparison import Comparison
+from graphser._core.reconcile.constructor_run import ConstructorRun
 from graphser._core.reconcile.edits import is_edited
 from graphser._core.registry import Call
-from graphser._core.restore.made import Made
+from graphser._core.restore.construction import Construction
 from graphser._core.restore.plan import Plan
 from graphser._core.state import join_path, members, state_with_slots
 from graphser.errors import RestoreError
 
 
-def check_no_override_is_lost(plan: Plan, made: Made) -> None:
+def check_no_override_is_lost(plan: Plan, made: Construction) -> None:
     """Refuse to lose the override of a node because that of a node above it replaces the node."""
     for parent, patch in made.patches.items():
         children = plan.graph.nodes[parent].children
@@ -31,7 +31,7 @@ def check_no_override_is_lost(plan: Plan, made: Made) -> None:
                     )
 
 
-def check_each_argument(comparison: Comparison, made: Made) -> None:
+def check_each_argument(comparison: Comparison, made: Construction) -> None:
     """Note in the findings each new argument that the model does not follow."""
     new = comparison.new
     within_reach = defaultdict(list)  # by node: those that its constructor made or was given
@@ -39,20 +39,22 @@ def check_each_argument(comparison: Comparison, made: Made) -> None:
         for author in new.authors(node):
             within_reach[author].append(node)
     for name in new.plan.overrides:
-        if name not in new.saved_calls:  # it was only an argument, and nothing that ran took it
+        if name not in new.calls_before_override:  # it was only an argument, and nothing that ran took it
             made.findings.without_effect.append(f"{name!r} is no part of the model, so nothing follows.")
             continue
-        for argument in new.plan.changes(name):
+        for argument in new.plan.override_arguments(name):
             if remark := _remark(comparison, made, name, argument, within_reach[name]):
                 made.findings.without_effect.append(f"{join_path(name, argument)} {remark}")
 
 
-def _remark(comparison: Comparison, made: Made, name: str, argument: str, nodes: list[str]) -> str | None:
+def _remark(
+    comparison: Comparison, made: Construction, name: str, argument: str, nodes: list[str]
+) -> str | None:
     """Say what is amiss with one argument of one node, whose constructor has had a hand in `nodes`."""
     new = comparison.new
-    value = new.plan.changes(name)[argument]
-    saved_call = Call(*new.saved_calls[name].recall())
-    is_attribute = name in made.patches and argument in made.patches[name].replaced
+    value = new.plan.override_arguments(name)[argument]
+    saved_call = Call(*new.calls_before_override[name].recall())
+    is_attribute = argument in made.replaced(name)
     if comparison.depends_on(name, argument, nodes):
         return None
     saved_value = argument_value(new.plan.class_of(name), saved_call, argument)
@@ -79,11 +81,11 @@ def _remark(comparison: Comparison, made: Made, name: str, argument: str, nodes:
     )
 
 
-def _edited_members(new: Builder, name: str, made: Made) -> Iterator[tuple[str, Any]]:
+def _edited_members(new: ConstructorRun, name: str, made: Construction) -> Iterator[tuple[str, Any]]:
     """Yield the path of each member that the file has otherwise than the constructor, with the latter's."""
     node = new.plan.graph.nodes[name]
     state = state_with_slots(new.modules[name])
-    replaced = made.patches[name].replaced if name in made.patches else {}
+    replaced = made.replaced(name)
     for member, place in members(state).items():
         constructed = place.get(state)
         if member not in replaced and (

@@ -1,16 +1,18 @@
 """Step 5 of a load: apply what was kept of the constructors' work to the assembled model."""
 
 import functools
+import operator
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from graphser._core.capture.argument_snapshot import is_plain_object
 from graphser._core.reconcile.additions import is_skipped
-from graphser._core.reconcile.merging import Merger, items_of
-from graphser._core.restore.assemble import Model
-from graphser._core.restore.made import ConstructorPatch, Made, TensorSettings
+from graphser._core.reconcile.merging import Merger
+from graphser._core.restore.assemble import Assembly
+from graphser._core.restore.construction import Construction, ConstructorPatch, TensorSettings
 from graphser._core.state import (
     TABLES,
     Member,
@@ -28,7 +30,8 @@ from graphser._core.state import (
 from graphser.errors import RestoreError
 
 
-def apply_patches(model: Model, made: Made) -> None:
+def apply_patches(model: Assembly, made: Construction) -> None:
+    """Add, replace and remove members as the patches say. A parameter without saved values is an error."""
     if not made.patches:
         return
     patcher = _Patcher(model, made)
@@ -40,7 +43,7 @@ def apply_patches(model: Model, made: Made) -> None:
 
 
 class _Patcher:
-    def __init__(self, model: Model, made: Made) -> None:
+    def __init__(self, model: Assembly, made: Construction) -> None:
         self._model = model
         self._made = made
         self._plan = model.plan
@@ -74,9 +77,9 @@ class _Patcher:
         for member in patch.order:
             saved_place = saved_places.get(member)
             if member in patch.replaced:
-                place: Place | None = self._replace(name, member, patch, saved_place, dtype)
+                place: Place | None = self._replace_member(name, member, patch, saved_place, dtype)
             elif member in patch.added:
-                place = self._add(name, member, patch.added[member], dtype)
+                place = self._add_member(name, member, patch.added[member], dtype)
             else:
                 place = saved_place
             if place and place.table:
@@ -92,15 +95,19 @@ class _Patcher:
         if patch.training is not None:
             state["training"] = patch.training
 
-    def _add(self, name: str, member: str, new: Member, dtype: torch.dtype | None) -> Place | None:
+    def _add_member(self, name: str, member: str, new: Member, dtype: torch.dtype | None) -> Place | None:
         """Add a member that the file lacks. Return where it lies, or None if it is left out."""
-        if not self._may_add(name, member, new.value):
+        was_skipped = is_skipped(self._plan.graph.nodes[name], member)
+        # An object that was skipped is meant to be made anew, with whatever layers it holds.
+        tensors = _tensors_within(join_path(name, member), new.value, enter_objects=not was_skipped)
+        self._refuse_new_parameters(tensors)
+        if name in self._made.findings.renumbered and member.isdigit() and not was_skipped:
             return None
         state = vars(self._model.instances[name])
-        put_member(state, new._replace(value=self._fit(new.value, dtype, state)))
+        put_member(state, new._replace(value=self._match_model(new.value, dtype, state)))
         return new.place
 
-    def _replace(
+    def _replace_member(
         self,
         name: str,
         member: str,
@@ -115,7 +122,7 @@ class _Patcher:
         value = new.value
         if member in patch.agreements:
             value = self._merger.merge(saved, value, patch.agreements[member])
-        value = self._fit(value, dtype, state)
+        value = self._match_model(value, dtype, state)
         if (
             isinstance(saved, nn.Parameter)
             and isinstance(value, nn.Parameter)
@@ -131,28 +138,27 @@ class _Patcher:
         put_member(state, new._replace(place=place, value=value))
         return place
 
-    def _may_add(self, name: str, member: str, value: Any) -> bool:
-        """A new parameter would be a random weight in a trained model, so it is an error."""
-        node = self._plan.graph.nodes[name]
-        tensors = self._without_values(_named_tensors(join_path(name, member), value))
-        if missing := [path for path, tensor in tensors.items() if isinstance(tensor, nn.Parameter)]:
+    def _refuse_new_parameters(self, tensors: dict[str, Tensor]) -> None:
+        """Refuse a parameter without saved values, which would be a random weight in a trained model."""
+        missing = [
+            path for path, tensor in self._unsettled(tensors).items() if isinstance(tensor, nn.Parameter)
+        ]
+        if missing:
             raise RestoreError(
                 f"The code now makes parameters for which the file has no values: {', '.join(missing)}. "
                 "Load it with the code that saved it. Or build the new model, and copy the saved values into "
                 "it from graphser.inspect(file).param_values(), which is {node: {name: tensor}}."
             )
-        is_shifted = name in self._made.findings.renumbered and member.isdigit()
-        return not is_shifted or is_skipped(node, member)
 
     def _carry_over(self, name: str, member: str, old: Any, new: Any, place: Place) -> None:
         """Give a replacement the saved parameters whose name and shape fit, and note what stays new."""
         path = join_path(name, member)
         saved = _tensors_within(path, old) if type(old) is type(new) else {}
         is_registered = place.table in TABLES or not isinstance(new, Tensor)
-        is_given = place.table == "_buffers" and member in self._plan.changes(name)
+        is_given = place.table == "_buffers" and member in self._plan.override_arguments(name)
         # A module that was shared and no longer is becomes an equal copy, with its buffers.
         is_copy = isinstance(new, nn.Module) and self._is_shared_child(name, member)
-        for key, tensor in self._without_values(_tensors_within(path, new)).items():
+        for key, tensor in self._unsettled(_tensors_within(path, new)).items():
             if (is_copy or isinstance(tensor, nn.Parameter)) and _has_values_for(saved.get(key), tensor):
                 tensor.detach().copy_(saved[key].detach())
             elif is_registered and not is_given:
@@ -163,13 +169,11 @@ class _Patcher:
         child = self._plan.graph.nodes[name].children.get(member)
         return child is not None and child.target_id != join_path(name, member)
 
-    def _without_values(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _unsettled(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return {path: tensor for path, tensor in tensors.items() if id(tensor) not in self._settled}
 
-    def _fit(self, value: Any, dtype: torch.dtype | None, holder: State) -> Any:
+    def _match_model(self, value: Any, dtype: torch.dtype | None, holder: State) -> Any:
         """Give what is new the device, the dtype and the train or eval mode of the model around it."""
-        if isinstance(value, Tensor):
-            return self._convert(value, dtype)
         for module in modules_in(value):
             if id(module) not in self._nodes and id(module) not in self._made.borrowed:
                 self._new_modules.append(module)
@@ -178,7 +182,19 @@ class _Patcher:
                     table.update(
                         {key: self._convert(each, dtype) for key, each in table.items() if each is not None}
                     )
-        return value
+        return self._convert_within(value, dtype)
+
+    def _convert_within(self, value: Any, dtype: torch.dtype | None, depth: int = 4) -> Any:
+        """Convert a tensor, or those in a plain container. That is then copied, since it may be a global."""
+        if isinstance(value, Tensor):
+            return self._convert(value, dtype)
+        if type(value) not in (list, tuple, dict) or not depth:
+            return value
+        old = list(value.values()) if type(value) is dict else list(value)
+        new = [self._convert_within(item, dtype, depth - 1) for item in old]
+        if all(map(operator.is_, old, new)):
+            return value
+        return dict(zip(value, new)) if type(value) is dict else type(value)(new)
 
     def _convert(self, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
         """Move a tensor as `Module.to` would: a parameter in place, and any other as a copy."""
@@ -213,28 +229,30 @@ def _has_values_for(saved: Tensor | None, new: Tensor) -> bool:
     return saved.shape == new.shape
 
 
-def _named_tensors(path: str, value: Any) -> dict[str, Tensor]:
-    """Return the tensors of a member by path. A plain list or dict may hold layers too."""
+def _tensors_within(path: str, value: Any, *, enter_objects: bool = True) -> dict[str, Tensor]:
+    """Return a member's tensors by path: itself, or the parameters and layers in any holder."""
     if isinstance(value, Tensor):
         return {path: value}
-    if isinstance(value, nn.Module):
-        return dict([*value.named_parameters(path), *value.named_buffers(path)])
     found: dict[str, Tensor] = {}
-    for number, module in enumerate(modules_in(value)):
-        for key, tensor in module.named_parameters(path, recurse=False):
-            found[key if key not in found else f"{key} ({number})"] = tensor
-    return found
-
-
-def _tensors_within(path: str, value: Any, depth: int = 4) -> dict[str, Tensor]:
-    """As `_named_tensors`, with the parameters and layers in any holder, each under its key or index."""
-    items = dict(enumerate(value)) if type(value) is tuple else items_of(value)
-    if items is None:
-        return _named_tensors(path, value)
-    found: dict[str, Tensor] = {}
-    for key, item in items.items() if depth else ():
-        if type(item) is not Tensor:
-            found |= _tensors_within(f"{path}.{key}", item, depth - 1)
+    pending = [(path, value)]
+    seen = set()
+    while pending:
+        path, value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        named: list[tuple[str, Tensor]] = []
+        if isinstance(value, nn.Parameter):
+            named = [(path, value)]
+        elif isinstance(value, nn.Module):
+            named = [*value.named_parameters(path), *value.named_buffers(path)]
+        elif isinstance(value, list | tuple):
+            pending += [(path, item) for item in reversed(value)]
+        elif isinstance(value, dict) or (enter_objects and is_plain_object(value)):
+            items = value if isinstance(value, dict) else vars(value)
+            pending += [(f"{path}.{key}", item) for key, item in reversed(items.items())]
+        for key, tensor in named:  # the items of a list share its path, and are told apart by a number
+            found[f"{key} ({len(found)})" if key in found else key] = tensor
     return found
 
 
@@ -245,9 +263,11 @@ def _dtype_of(obj: Any) -> torch.dtype | None:
     return next((parameter.dtype for parameter in parameters if parameter.is_floating_point()), None)
 
 
-def _connect_hook_handles(model: Model, made: Made) -> None:
+def _connect_hook_handles(model: Assembly, made: Construction) -> None:
     """Point the handles of new hooks at the model's tables, in place of those that the constructor filled."""
-    states = [vars(instance) for instance in model.instances.values()] if made.hook_handles else []
+    if not made.hook_handles:
+        return
+    states = [vars(instance) for instance in model.instances.values()]
     tables = [
         value for state in states for key, value in state.items() if is_hook_table(key, value) and value
     ]

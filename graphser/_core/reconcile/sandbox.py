@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 from graphser._core.code.fingerprint import reach_of
 from graphser._core.code.packages import is_stock_class
 from graphser._core.expansion import check_expansion_limit
-from graphser._core.reconcile.budget import FACTORIES, Budget
+from graphser._core.reconcile.budget import FACTORIES, Budget, flat_arguments
 from graphser._core.reconcile.writes import TensorWrites, storage_of
 from graphser._core.registry import Call, rules_for
 from graphser._core.state import descendants, objects_in
@@ -108,7 +108,7 @@ class Sandbox(TorchFunctionMode):
             return False
         largest_number = 1
         modules = 1
-        for value in _flattened(arguments):
+        for value in flat_arguments(*call):
             if type(value) is int:
                 largest_number = max(largest_number, abs(value))
             elif isinstance(value, nn.Module):
@@ -209,7 +209,10 @@ class Sandbox(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _chooses_generator(self, kwargs: dict[str, Any]) -> bool:
-        """A constructor that brings a generator, or seeds the global one, counts on those very numbers."""
+        """Tell whether the sandbox supplies the generator of a draw.
+
+        A constructor that brings its own, or seeds the global one, counts on those very numbers.
+        """
         has_seeded = self._seeds_itself or torch.initial_seed() != self._global_seed
         return kwargs.get("generator") is None and not has_seeded
 
@@ -236,11 +239,6 @@ def _guards(cls: type, call: Call) -> Iterable[Any]:
     return dict.fromkeys(guard for each in classes for guard in rules_for(each).guards)
 
 
-def _flattened(values: Any) -> list[Any]:
-    """Unpack the lists and tuples among some values, one level deep."""
-    return [item for value in values for item in (value if isinstance(value, tuple | list) else [value])]
-
-
 def _tensors_in(values: Any) -> list[Tensor]:
     found = []
     for value in values:
@@ -253,7 +251,7 @@ def _tensors_in(values: Any) -> list[Tensor]:
 
 def _sizes_in(args: Any, kwargs: dict[str, Any]) -> tuple[int, ...]:
     """Return the integers among a factory's arguments. For most factories they are the shape."""
-    return tuple(value for value in _flattened([*args, kwargs.get("size")]) if type(value) is int)
+    return tuple(value for value in flat_arguments(args, {"size": kwargs.get("size")}) if type(value) is int)
 
 
 def _has_own_memory(result: Tensor, arguments: list[Tensor]) -> bool:

@@ -1,4 +1,4 @@
-"""Step 2 of a load: find the nodes whose constructor has to run. It reads only the graph."""
+"""Step 2 of a load: find the nodes whose constructor has to run. It runs none, and reads no tensor."""
 
 import enum
 from collections import defaultdict
@@ -17,7 +17,7 @@ from graphser.graph.graph import within
 
 
 class Reason(enum.Enum):
-    """Why a node needs a constructor: its own or, if it has no call, that of a node above it."""
+    """Why a node needs a constructor. One without a call gets it only if a parent's happens to make it."""
 
     SIDE_EFFECTS = enum.auto()  # a class outside the default table may register itself there
     UPGRADED = enum.auto()  # another release of a stock class may set more
@@ -28,13 +28,18 @@ class Reason(enum.Enum):
     TAKES_OVERRIDDEN = enum.auto()  # one of its arguments is an overridden node
 
 
-class Work(NamedTuple):
+class Survey(NamedTuple):
     reasons: dict[str, set[Reason]]  # by node, parents first
     missing_code: set[Term]  # the names and inner functions that the installed code no longer has
     attributes_with_missing_code: dict[str, list[str]]  # by node
 
 
-def survey(plan: Plan) -> Work:
+def survey(plan: Plan) -> Survey:
+    """List the reasons of each node.
+
+    `construct` then runs the call of each listed node that has one, unless a parent's constructor has made
+    the node already. The modules among a call's arguments are constructed for it, listed or not.
+    """
     by_class = {name: _reasons_of_class(plan, name) for name in plan.classes}
     missing_code = _missing_code(plan)
     broken_attributes = _attributes_with_missing_code(plan, missing_code)
@@ -55,14 +60,14 @@ def survey(plan: Plan) -> Work:
             found.add(Reason.TAKES_OVERRIDDEN)
         if found:
             reasons[name] = found
-    return Work(reasons, missing_code, broken_attributes)
+    return Survey(reasons, missing_code, broken_attributes)
 
 
 def _reasons_of_class(plan: Plan, name: Name) -> list[Reason]:
     reasons = []
-    if name in plan.upgraded:
+    if name in plan.upgraded_classes:
         reasons.append(Reason.UPGRADED)
-    if name in plan.changed:
+    if name in plan.changed_classes:
         reasons.append(Reason.CHANGED)
     # In `rebuild` this process has built the model, so the side effects are there already.
     if not plan.names.is_stock(name) and not plan.names.is_live(name):
@@ -114,8 +119,10 @@ def without_call(plan: Plan, name: str) -> RestoreError:
 
 
 def _attributes_with_missing_code(plan: Plan, missing: set[Term]) -> dict[str, list[str]]:
+    if not missing:
+        return {}
     found = defaultdict(list)
-    for name in plan.held if missing else ():
+    for name in plan.held:
         for key, term in plan.graph.nodes[name].attributes.items():
             if names_missing_code(plan, term, missing):
                 found[name].append(key)

@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from graphser._core.registry import rules_for
+from graphser._core.restore.construction import Construction
 from graphser._core.restore.fallbacks import decode_with_fallback
 from graphser._core.restore.fill_order import attributes_that_wait, dependencies_first
-from graphser._core.restore.made import Made
 from graphser._core.restore.plan import Plan
 from graphser._core.state import BLANK, State, blank_state, join_path, set_state
 from graphser._core.tensors.store import TensorStore
@@ -19,10 +19,10 @@ from graphser.graph import NodeDescriptor
 from graphser.graph.terms import ATOMS
 
 
-class Model:
+class Assembly:
     """The live objects of one load: an instance for each node, and the decoder of all else."""
 
-    def __init__(self, plan: Plan, made: Made) -> None:
+    def __init__(self, plan: Plan, made: Construction) -> None:
         self.plan = plan
         self.tensors = TensorStore(plan.graph, plan.placement, source=made.source, to_refill=made.tensors)
         self.decoder = Decoder(plan.graph, plan.names, self.tensors, self.instance)
@@ -47,9 +47,9 @@ class Model:
         return self.instances[name]
 
 
-def assemble(plan: Plan, made: Made) -> Model:
+def assemble(plan: Plan, made: Construction) -> Assembly:
     """Read the tensors, once, and fill every node."""
-    model = Model(plan, made)
+    model = Assembly(plan, made)
     model.tensors.read(plan.part.blocks)
 
     # A helper object may look into the modules that it holds while it is rebuilt. So attributes with
@@ -98,7 +98,7 @@ def _tables(node: NodeDescriptor, cls: type, decoder: Decoder) -> State:
     return state
 
 
-def _fill_node(model: Model, name: str, waiting: Collection[str]) -> None:
+def _fill_node(model: Assembly, name: str, waiting: Collection[str]) -> None:
     node = model.plan.graph.nodes[name]
     cls = model.plan.classes[node.cls]
     state = _tables(node, cls, model.decoder)
@@ -113,7 +113,7 @@ def _fill_node(model: Model, name: str, waiting: Collection[str]) -> None:
     set_state(model.instances[name], cls, state)
 
 
-def _fill_waiting(model: Model, made: Made, name: str, keys: list[str]) -> None:
+def _fill_waiting(model: Assembly, made: Construction, name: str, keys: list[str]) -> None:
     attributes = model.plan.graph.nodes[name].attributes
     state = vars(model.instances[name])
     for key in keys:
@@ -126,7 +126,7 @@ def _fill_waiting(model: Model, made: Made, name: str, keys: list[str]) -> None:
             state[key] = state.pop(key)
 
 
-def _fall_back(model: Model, made: Made, name: str, key: str, error: Unresolved) -> Any:
+def _fall_back(model: Assembly, made: Construction, name: str, key: str, error: Unresolved) -> Any:
     """Decode an attribute that names code which is gone, with what the constructor has in its place."""
     fallbacks = made.patches[name].fallbacks if name in made.patches else {}
     if key in fallbacks:

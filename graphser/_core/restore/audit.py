@@ -33,8 +33,10 @@ def audit(graph: Graph, options: LoadOptions) -> Plan:
         held=held,
         names=names,
         classes=classes,
-        changed=frozenset(name for name, cls in classes.items() if _has_changed(graph, names, name, cls)),
-        upgraded=_upgraded(graph, names, classes),
+        changed_classes=frozenset(
+            name for name, cls in classes.items() if _has_changed(graph, names, name, cls)
+        ),
+        upgraded_classes=_upgraded(graph, names, classes),
         placement=where,
         overrides=overrides_by_node(options.get("override"), graph, part.nodes, prefix),
     )
@@ -67,12 +69,11 @@ def _upgraded(graph: Graph, names: Resolver, classes: dict[Name, type]) -> froze
     upgraded = set()
     other_releases = packages_of_other_releases(graph)
     for name, cls in classes.items():
-        if (
-            names.is_stock(name)
-            and (names.renamed(name) != name or name.package not in graph.versions)
-            or other_releases
-            and other_releases & stock_packages(cls) & base_packages(cls)
-        ):
+        is_other_stock_class = names.is_stock(name) and (
+            names.renamed(name) != name or name.package not in graph.versions
+        )
+        has_upgraded_base = other_releases and other_releases & stock_packages(cls) & base_packages(cls)
+        if is_other_stock_class or has_upgraded_base:
             upgraded.add(name)
     return frozenset(upgraded)
 

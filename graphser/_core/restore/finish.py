@@ -8,9 +8,9 @@ from graphser._core.capture.describing import same_value
 from graphser._core.code.packages import is_stock_class
 from graphser._core.expansion import check_expansion_limit, check_fully_stored, is_flat
 from graphser._core.registry import rules_for
-from graphser._core.restore.assemble import Model
+from graphser._core.restore.assemble import Assembly
 from graphser._core.restore.changed_names import note_changed_names
-from graphser._core.restore.made import Made
+from graphser._core.restore.construction import Construction
 from graphser._core.restore.recordings import restore_recordings
 from graphser._core.state import BLANK, join_path
 from graphser.errors import RestoreError
@@ -27,7 +27,8 @@ class Restored(NamedTuple):
     saved_parameters: dict[str, Any]  # by path; only after an override, which may have replaced some
 
 
-def finish(model: Model, made: Made) -> Restored:
+def finish(model: Assembly, made: Construction) -> Restored:
+    """Make the assembled nodes ready for use, and decode the saved object that holds them."""
     plan = model.plan
     _set_properties(model, made)
     root = model.decoder.decode(plan.part.root)
@@ -36,18 +37,21 @@ def finish(model: Model, made: Made) -> Restored:
         _run_on_load_rules(model.instances[name])
     for obj in model.decoder.objects:
         _run_on_load_rules(obj)
-    for name in plan.held if plan.overrides else ():
-        for rule in rules_for(type(model.instances[name])).on_change:
-            rule(model.instances[name])
+    if plan.overrides:
+        _run_on_change_rules(model)
     note_changed_names(model, made)
     return Restored(root, _tops(model), plan.prefix, _saved_parameters(model) if plan.overrides else {})
 
 
-def _set_properties(model: Model, made: Made) -> None:
+def _set_properties(model: Assembly, made: Construction) -> None:
     """Pass each attribute through the property or slot that its class now has for it, if it has one."""
     plan = model.plan
-    may_have_some = {name for name in plan.classes if name in plan.upgraded or not plan.names.is_stock(name)}
-    for name in plan.held if may_have_some else ():
+    may_have_some = {
+        name for name in plan.classes if name in plan.upgraded_classes or not plan.names.is_stock(name)
+    }
+    if not may_have_some:
+        return
+    for name in plan.held:
         node = plan.graph.nodes[name]
         if node.cls not in may_have_some:
             continue
@@ -87,7 +91,14 @@ def _run_on_load_rules(obj: Any) -> None:
         rule(obj)
 
 
-def _tops(model: Model) -> dict[str, Any]:
+def _run_on_change_rules(model: Assembly) -> None:
+    for name in model.plan.held:
+        obj = model.instances[name]
+        for rule in rules_for(type(obj)).on_change:
+            rule(obj)
+
+
+def _tops(model: Assembly) -> dict[str, Any]:
     """Return the nodes that are not named after a parent."""
     tops = {}
     named_after_parent = set()
@@ -101,7 +112,7 @@ def _tops(model: Model) -> dict[str, Any]:
     return tops
 
 
-def _saved_parameters(model: Model) -> dict[str, Any]:
+def _saved_parameters(model: Assembly) -> dict[str, Any]:
     return {
         join_path(name, key): model.decoder.decode(term)
         for name in model.plan.held

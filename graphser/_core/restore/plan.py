@@ -22,8 +22,8 @@ class Plan:
     held: list[str]  # the part's nodes, parents first, without those that were only a call's argument
     names: Resolver
     classes: dict[Name, Any]  # of the held nodes
-    changed: frozenset[Name]  # classes outside the default table whose code is not known to be the saved
-    upgraded: frozenset[Name]  # classes that are, or derive from, the default table's in another release
+    changed_classes: frozenset[Name]  # those not stock whose code is not known to be the saved
+    upgraded_classes: frozenset[Name]  # those that are or derive from stock ones of another release
     placement: Placement
     overrides: dict[str, ArgumentSnapshot]  # by node
 
@@ -35,7 +35,7 @@ class Plan:
         """Tell whether a node's class is *stock*: one of the default table."""
         return self.names.is_stock(self.graph.nodes[node].cls)
 
-    def changes(self, node: str) -> dict[str, Any]:
+    def override_arguments(self, node: str) -> dict[str, Any]:
         """Return a node's arguments from `override=`, as they were before any constructor edited them."""
         return self.overrides[node].recall() if node in self.overrides else {}
 

@@ -6,8 +6,8 @@ from typing import Any
 from graphser._core.calls import with_changes
 from graphser._core.capture.recording import REPLACED, Recording, note_members
 from graphser._core.registry import Call
-from graphser._core.restore.assemble import Model
-from graphser._core.restore.made import Made
+from graphser._core.restore.assemble import Assembly
+from graphser._core.restore.construction import Construction
 from graphser._core.restore.plan import Plan
 from graphser._core.state import RECORDING
 from graphser._core.values.decoder import Decoder
@@ -16,7 +16,7 @@ from graphser.graph import Name, NodeDescriptor
 from graphser.graph.graph import within
 
 
-def restore_recordings(model: Model, made: Made) -> None:
+def restore_recordings(model: Assembly, made: Construction) -> None:
     plan = model.plan
     modules = {}
     for name in _nodes_with_recordings(plan):
@@ -30,7 +30,9 @@ def restore_recordings(model: Model, made: Made) -> None:
         overridden = [
             key for key, child in node.children.items() if child and child.target_id in plan.overrides
         ]
-        vars(module)[RECORDING].made.update(dict.fromkeys([*node.deleted, *overridden], REPLACED))
+        vars(module)[RECORDING].constructed_members.update(
+            dict.fromkeys([*node.deleted, *overridden], REPLACED)
+        )
 
 
 def _nodes_with_recordings(plan: Plan) -> list[str]:
@@ -44,7 +46,7 @@ def _nodes_with_recordings(plan: Plan) -> list[str]:
     return [name for name in plan.part.nodes if name in found]
 
 
-def _recording(model: Model, made: Made, name: str) -> Recording:
+def _recording(model: Assembly, made: Construction, name: str) -> Recording:
     plan = model.plan
     node = plan.graph.nodes[name]
     recording = Recording(plan.class_of(name))
@@ -54,7 +56,7 @@ def _recording(model: Model, made: Made, name: str) -> Recording:
         with contextlib.suppress(Unresolved):
             call = Call(model.decoder.decode(node.args), model.decoder.decode(node.kwargs))
             if name in plan.overrides:
-                call = with_changes(recording.cls, call, plan.changes(name))
+                call = with_changes(recording.cls, call, plan.override_arguments(name))
             recording.call = call
             recording.defaults = saved_defaults(plan, node, model.decoder)
     return recording

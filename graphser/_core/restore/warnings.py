@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from graphser._core.registry import version_of
 from graphser._core.restore.audit import base_packages, packages_of_other_releases
-from graphser._core.restore.made import Findings, Made, MemberOf
+from graphser._core.restore.construction import Construction, Findings, MemberOf
 from graphser._core.restore.plan import Plan
 from graphser._core.state import join_path
 from graphser._terminal import printable
@@ -15,7 +15,7 @@ from graphser._terminal import printable
 _HOW_TO_RECORD = "build models inside `with graphser.GraphManager():`"
 
 
-def issue_warnings(plan: Plan, made: Made) -> None:
+def issue_warnings(plan: Plan, made: Construction) -> None:
     about_code = [
         *_about_members(plan, made.findings),
         *_about_releases(plan, made),
@@ -50,6 +50,11 @@ def _about_members(plan: Plan, findings: Findings) -> Iterator[str]:
             f"{_listed(plan, findings.lacking)}. Unless you had deleted them, set them after loading. "
             f"To avoid this, {_HOW_TO_RECORD}."
         )
+    if findings.lacking_in_objects:
+        yield (
+            "The code now sets attributes on objects that the file holds without them: "
+            f"{', '.join(findings.lacking_in_objects)}. Set them after loading."
+        )
     if findings.left_over:
         yield (
             "The code no longer sets attributes that the file holds. The model keeps them, but may no "
@@ -64,7 +69,7 @@ def _about_members(plan: Plan, findings: Findings) -> Iterator[str]:
         yield f"{path} has what the constructor now puts there, because: {reason}"
 
 
-def _about_releases(plan: Plan, made: Made) -> Iterator[str]:
+def _about_releases(plan: Plan, made: Construction) -> Iterator[str]:
     """Name the classes that came back without a constructor, under another release of their library."""
     packages = packages_of_other_releases(plan.graph)
     assembled = (

@@ -4,15 +4,23 @@ An atom or a tuple is stored in place. Most other values become an *entry* of `G
 kind and terms, and whatever holds the value stores a `ValueRef` to that. `Encoder` and `Decoder` keep track
 of identity, cycles and paths, so that a codec only says what one entry consists of.
 
-To add a kind of value, write its two functions in the module of its family:
+Most types need no codec, since `objects.py` stores any object by its `__reduce__` or its attributes.
 
-    @encodes(Fraction)
-    def encode_fraction(encoder: Encoder, value: Fraction) -> Entry:
-        return "fraction", value.numerator, value.denominator
+| the type | needs |
+|---|---|
+| saves, but takes `trust=`, and is harmless whatever it is given | a line in `trust/table/` |
+| is a library's, and its `__reduce__` is missing or wrong | a `reduces` rule in `graphser/libraries/` |
+| is Python's, NumPy's or torch's, and cannot be rebuilt safely by a name | a codec here |
 
-    @decodes("fraction")
-    def decode_fraction(decoder: Decoder, numerator: int, denominator: int) -> Fraction:
-        return Fraction(numerator, denominator)
+To add a codec, write its two functions in the module of its family:
+
+    @encodes(complex)
+    def encode_complex(encoder: Encoder, value: complex) -> Entry:
+        return "complex", value.real, value.imag
+
+    @decodes("complex")
+    def decode_complex(decoder: Decoder, real: float, imag: float) -> complex:
+        return complex(real, imag)
 
 - A field that may be more than an atom goes through `encoder.encode`, and back through `decoder.decode`.
 - A value that can hold itself is made empty, given to `decoder.remember`, and only then filled.
@@ -22,7 +30,7 @@ To add a kind of value, write its two functions in the module of its family:
 
 A new kind also needs:
 
-- a new file in tests/fixtures/format-1 that holds it (see tests/format_one.py; old files never change)
+- a new file in tests/compat/fixtures/format-1 that holds it (see format_one.py there; old files never change)
 - its name in the table of kinds in docs/file-format.md
 - an import below, if it has a new module, since importing is what registers a codec
 

@@ -508,3 +508,34 @@ def test_a_new_prior_counts(monkeypatch):
 class OwnKernel(gpytorch.kernels.RBFKernel):
     def __init__(self):
         super().__init__()
+
+
+@pytest.mark.parametrize("holder", ["[{}]", "{{'a': ({},)}}", "__import__('types').SimpleNamespace(a={})"])
+@pytest.mark.parametrize("weight", ["nn.Parameter(torch.randn(2))", "nn.Linear(2, 2)"])
+def test_a_new_parameter_is_an_error_in_any_holder(install, holder, weight):
+    data = graphser.dumps(install().Net(2))
+    install(f"self.extra = {holder.format(weight)}")
+    with pytest.raises(graphser.RestoreError, match="no values: extra"):
+        load(data)
+
+
+def test_a_new_tensor_in_a_list_follows_the_dtype(install):
+    data = graphser.dumps(install().Net(2))
+    install("self.extra = [{'a': torch.ones(1)}]")
+    assert load_with_additions(data, "extra", dtype=torch.float64).extra[0]["a"].dtype == torch.float64
+
+
+def test_a_holder_of_a_changed_lambda_stays_shared(install):
+    data = graphser.dumps(install("self.f = self.g = {'a': lambda: 1}").Net(2))
+    install("self.f = self.g = __import__('collections').defaultdict(list, a=lambda: 2)")
+    with pytest.warns(UserWarning, match="has what the constructor now puts there"):
+        new = load(data)
+    assert new.f is new.g and type(new.f) is dict and new.f["a"]() == 2
+
+
+def test_a_plain_object_whose_class_sets_more_is_named(install):
+    helper = "class Helper:\n    def __init__(self): self.a = 1; {}"
+    data = graphser.dumps(install("self.helper = self.Helper()", members=helper.format("")).Net(2))
+    install("self.helper = self.Helper()", members=helper.format("self.b = 2"))
+    with pytest.warns(UserWarning, match="holds without them: Net.Helper.b. Set"):
+        assert vars(load(data).helper) == {"a": 1}

@@ -202,6 +202,18 @@ def test_dtype_and_requires_grad_follow_and_the_values_stay():
     assert_same(roundtrip(norm, override={"": {"dtype": torch.float64}}), norm.double())
 
 
+class Averaging(nn.Module):
+    def __init__(self, dtype=torch.float32):
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(0.1, dtype=dtype))
+
+
+def test_a_buffer_that_is_only_rounded_otherwise_keeps_its_values():
+    model = recorded(Averaging)
+    model.mean.fill_(9)
+    assert_same(graphser.rebuild(model, override={"": {"dtype": torch.float64}}), model.double())
+
+
 def test_after_an_edit():
     model = recorded(lambda: Head(nn.Linear(2, 3)))
     edited = graphser.rebuild(model, override={"drop": {"p": 0.3}})

@@ -129,7 +129,7 @@ class Counted(nn.Module):
 class Locked(Counted):
     def __init__(self, width):
         super().__init__(width)
-        self.lock = threading.Lock()
+        self.lock, self.listed = threading.Lock(), [Counted(5)]
 
 
 def test_a_recorded_constructor_runs_once_in_a_load_and_never_in_a_rebuild():
@@ -137,7 +137,7 @@ def test_a_recorded_constructor_runs_once_in_a_load_and_never_in_a_rebuild():
     data = graphser.dumps(model, skip="2.lock")
     RUNS.clear()
     graphser.loads(data, trust=[__name__])
-    assert sorted(RUNS) == [1, 2, 3, 4]
+    assert sorted(RUNS) == [1, 2, 3, 4, 5]
     RUNS.clear()
     graphser.rebuild(model[:2], freeze=True)
     assert RUNS == []
@@ -226,6 +226,9 @@ def test_what_a_flag_adds_to_an_argument_is_discarded_after_an_upgrade_too(insta
 
 
 def test_a_skipped_reference_to_a_layer_without_its_weights_is_refused(install):
-    old = install("self.layers = [nn.Linear(2, 2)]\nself.run = self.layers[0].forward").Net(2)
-    with pytest.raises(graphser.RestoreError, match="run has to come from its constructor.*plain list"):
+    old = install("self.layers = [nn.Linear(3, 2)]\nself.run = self.layers[0].forward").Net(2)
+    loaded = graphser.loads(graphser.dumps(old, skip="run"), trust="user_code")
+    assert torch.equal(loaded.run(zoo.data(3)), old.run(zoo.data(3)))
+    old.layers = [nn.ReLU()]
+    with pytest.raises(graphser.RestoreError, match="run has to come from its constructor.*replaced later"):
         graphser.loads(graphser.dumps(old, skip="run"), trust="user_code")

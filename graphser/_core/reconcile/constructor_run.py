@@ -3,11 +3,12 @@
 import contextlib
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from inspect import Parameter
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from graphser._core.calls import omitted_parameters, with_changes
 from graphser._core.capture.argument_snapshot import ArgumentSnapshot
@@ -16,23 +17,26 @@ from graphser._core.capture.watching import watching
 from graphser._core.reconcile.budget import Budget, OverBudget
 from graphser._core.reconcile.read_once import ArgumentStore, ReadOnce
 from graphser._core.reconcile.sandbox import Sandbox, meta_shapes
-from graphser._core.reconcile.survey import Reason, Work, without_call
+from graphser._core.reconcile.survey import Reason, Survey, without_call
 from graphser._core.reconcile.writes import TensorWrites
 from graphser._core.registry import Call, rules_for
 from graphser._core.restore.assemble import fill
 from graphser._core.restore.plan import Plan
 from graphser._core.restore.recordings import saved_defaults
-from graphser._core.state import blank_state, members_restored, modules_in, set_state
+from graphser._core.state import State, blank_state, modules_in, set_state, undoing_member_changes
 from graphser._core.values.decoder import Decoder
 from graphser.errors import GraphserError, RestoreError, Unresolved
+from graphser.graph import Graph, NodeDescriptor, NodePointer, ValueRef
+from graphser.graph.entries import MAPPING_KINDS, MappingEntry, entry_of, pairs_of
+from graphser.graph.terms import ATOMS
 
 _NEAREST_TAKERS = 8  # levels of arguments within arguments that a constructor is taken to reach into
 
 
-class Resources:
+class SharedByRuns:
     """What all the runs of one load share."""
 
-    def __init__(self, plan: Plan, work: Work) -> None:
+    def __init__(self, plan: Plan, work: Survey) -> None:
         graph = plan.graph
         self.plan = plan
         self.work = work
@@ -41,7 +45,7 @@ class Resources:
         self.seed = torch.initial_seed()
         self.file_bytes = sum(block.nbytes for block in graph.blocks)
         self.file_items = len(graph.nodes) + len(graph.blocks)
-        self.given_modules = modules_in([plan.changes(name) for name in plan.overrides])
+        self.given_modules = modules_in([plan.override_arguments(name) for name in plan.overrides])
         self.meta_shapes = set() if plan.overrides else meta_shapes(graph)
         self.result_is_kept = any(reasons != {Reason.SIDE_EFFECTS} for reasons in work.reasons.values())
 
@@ -53,20 +57,20 @@ class Resources:
 class Variant(NamedTuple):
     """How an extra run, whose work is only compared, differs from the main one."""
 
-    saved_calls: bool = False  # it leaves out all of `override=`
+    ignores_overrides: bool = False
     without: str | None = None  # it leaves out the overrides of this argument
     other_seed: bool = False
     other_stand_ins: bool = False
     todays_defaults: bool = False  # in place of the saved ones
 
 
-class Builder:
+class ConstructorRun:
     """One run of constructors. It has its own instances, and its own copies of their arguments."""
 
-    def __init__(self, resources: Resources, variant: Variant | None = None) -> None:
+    def __init__(self, shared: SharedByRuns, variant: Variant | None = None) -> None:
         """Without a `variant` it is the main run, from which the patches are taken."""
-        self.resources = resources
-        self.plan = resources.plan
+        self.shared = shared
+        self.plan = shared.plan
         self.is_main = variant is None
         self.variant = variant or Variant()
         self.instances: dict[str, Any] = {}  # those that this run created, to construct or to fill them
@@ -74,7 +78,7 @@ class Builder:
         self.makers: dict[str, str] = {}  # for each node that a constructor made: whose constructor
         self.parents: dict[str, str] = {}  # for each paired child
         self.put_in_by_user: set[str] = set()  # paired children whose node is not what a constructor made
-        self.saved_calls: dict[str, ArgumentSnapshot] = {}  # of the overridden nodes
+        self.calls_before_override: dict[str, ArgumentSnapshot] = {}  # of the overridden nodes
         self.required: dict[str, list[str]] = {}  # the new arguments without which a saved call would fail
         self.failures: dict[str, str] = {}
         self.used_stand_ins = False
@@ -82,10 +86,10 @@ class Builder:
         self._waiting: list[str] = []  # the nodes whose arguments are being made, the innermost last
         self._takers: dict[str, dict[str, None]] = defaultdict(dict)  # by node: the calls that were given it
         self._with_unbuilt_arguments: set[str] = set()
-        self._paired: set[int] = {id(module) for module in resources.given_modules}
-        self._budget = Budget(resources.file_bytes, resources.file_items)
-        self._sandbox = Sandbox(self._budget, resources.writes, resources.meta_shapes)
-        self._tensors = ArgumentStore(self.plan.graph, resources.source, self._stand_in)
+        self._paired: set[int] = {id(module) for module in shared.given_modules}
+        self._budget = Budget(shared.file_bytes, shared.file_items)
+        self._sandbox = Sandbox(self._budget, shared.writes, shared.meta_shapes)
+        self._tensors = ArgumentStore(self.plan.graph, shared.source, self._stand_in)
         self._decoder = Decoder(self.plan.graph, self.plan.names, self._tensors, self._argument)
 
     def build(self, name: str) -> None:
@@ -95,10 +99,10 @@ class Builder:
             self._construct(name)
 
     @classmethod
-    def extra_run(cls, resources: Resources, variant: Variant, names: list[str]) -> Self:
+    def extra_run(cls, shared: SharedByRuns, variant: Variant, names: list[str]) -> Self:
         """Build some nodes only to compare the work. It leaves no mark on the caller's own modules."""
-        run = cls(resources, variant)
-        with members_restored(resources.given_modules):
+        run = cls(shared, variant)
+        with undoing_member_changes(shared.given_modules):
             for name in names:
                 run.build(name)
         return run
@@ -116,9 +120,9 @@ class Builder:
 
     def describer(self, *, parameter_values: bool = False) -> Describer:
         held = {name: self.modules[name] for name in self.plan.held if name in self.modules}
-        return Describer(held, self.resources.given_modules, self.resources.writes.apply, parameter_values)
+        return Describer(held, self.shared.given_modules, self.shared.writes.apply, parameter_values)
 
-    def _saved_call(self, name: str) -> Call:
+    def _decode_call(self, name: str) -> Call:
         """Decode a node's call. A default that has changed since is passed as it was."""
         node = self.plan.graph.nodes[name]
         if node.origin == "assembled":
@@ -147,13 +151,13 @@ class Builder:
     def _call_constructor(self, name: str, obj: Any) -> None:
         self._waiting.append(name)
         try:
-            call = self._saved_call(name)
+            call = self._decode_call(name)
         finally:
             self._waiting.pop()
         is_overridden = name in self.plan.overrides
         if is_overridden:
             changes = self._changes(name, call)
-            self.saved_calls[name] = ArgumentSnapshot(tuple(with_changes(type(obj), call, {})))
+            self.calls_before_override[name] = ArgumentSnapshot(tuple(with_changes(type(obj), call, {})))
             call = with_changes(type(obj), call, changes)
         # Under an override the children get other calls, which a later save has to know.
         records = is_overridden and self.is_main and self.plan.graph.nodes[name].origin == "recorded"
@@ -161,15 +165,15 @@ class Builder:
             self._sandbox.construct(
                 obj,
                 call,
-                seed=(self.resources.seed, self.variant.other_seed, name),
+                seed=(self.shared.seed, self.variant.other_seed, name),
                 budgeted=not is_overridden,
-                result_is_kept=self.resources.result_is_kept,
+                result_is_kept=self.shared.result_is_kept,
             )
 
     def _changes(self, name: str, call: Call) -> dict[str, Any]:
         """Return the part of a node's override that applies to this run."""
-        changes = self.plan.changes(name)
-        if not self.variant.saved_calls:
+        changes = self.plan.override_arguments(name)
+        if not self.variant.ignores_overrides:
             return {key: value for key, value in changes.items() if key != self.variant.without}
         omitted = omitted_parameters(self.plan.class_of(name), call)
         self.required[name] = [key for key in changes if omitted.get(key) is Parameter.empty]
@@ -180,7 +184,7 @@ class Builder:
         cls = self.plan.graph.nodes[name].cls
         if isinstance(error, OverBudget | MemoryError) and self.plan.is_stock(name):
             raise RestoreError(
-                f"Refused to construct {cls} for the node {name!r}: {error or 'it is too large'}. "
+                f"Refused to construct {cls} for the node {name!r}: {str(error) or 'it is too large'}. "
                 "The file is damaged, or made to exhaust memory."
             ) from error
         if isinstance(error, GraphserError) and not isinstance(error, OverBudget | Unresolved):
@@ -194,36 +198,41 @@ class Builder:
         self._fill(name)
 
     def _pair_children(self, maker: str) -> None:
-        """Take the children that a constructor made, at any depth, for the nodes in their places."""
+        """Take the modules that a constructor made, at any depth, for the nodes in their places."""
         parents = [maker]
         for parent in parents:
             node = self.plan.graph.nodes[parent]
-            for key, child in vars(self.modules[parent]).get("_modules", {}).items():
-                pointer = node.children.get(key)
+            for key, child, name in _modules_in_places(self.plan.graph, node, vars(self.modules[parent])):
+                # `deleted` also lists the children that the user replaced. Only an override reaches those.
                 is_users = key in node.deleted or parent in self.put_in_by_user
-                # An override also reaches a layer that the user has put in place of one of its class.
-                if not pointer or (is_users and not self.resources.is_compared(maker)):
+                if (is_users and not self.shared.is_compared(maker)) or not self._can_pair(
+                    child, name, maker
+                ):
                     continue
-                if self._stands_for(child, pointer.target_id, maker):
-                    name = pointer.target_id
-                    if is_users:
-                        self.put_in_by_user.add(name)
-                    self.modules[name] = child
-                    self.makers[name] = maker
-                    self.parents[name] = parent
-                    self._paired.add(id(child))
-                    parents.append(name)
+                if is_users:
+                    self.put_in_by_user.add(name)
+                self.modules[name] = child
+                self.makers[name] = maker
+                self.parents[name] = parent
+                self._paired.add(id(child))
+                parents.append(name)
 
-    def _stands_for(self, child: Any, name: str, maker: str) -> bool:
+    def _can_pair(self, child: Any, name: str, maker: str) -> bool:
         """Tell whether a child that a constructor made is that node, or the node needs its own call."""
         plan = self.plan
-        if child is None or id(child) in self._paired or name in self.instances or name in self.modules:
+        if (
+            not plan.graph.nodes[name].held
+            or not isinstance(child, nn.Module)
+            or id(child) in self._paired
+            or name in self.instances
+            or name in self.modules
+        ):
             return False
         if name in plan.overrides or rules_for(type(child)).stored_class is not plan.class_of(name):
             return False
-        if self.resources.is_compared(name) and maker not in plan.overrides:
+        if self.shared.is_compared(name) and maker not in plan.overrides:
             return False
-        if self.resources.is_compared(maker):
+        if self.shared.is_compared(maker):
             return True
         # An inferred call does not know whether the user put another child there, whose own call does.
         is_guess = plan.graph.nodes[maker].origin == "inferred" and plan.is_stock(maker)
@@ -294,3 +303,30 @@ class Builder:
         # Values of either sign and none of them 1, so that whatever depends on them comes out otherwise.
         values = torch.rand(shape, generator=torch.Generator(), device="cpu")
         return (values * 7 - 5 if dtype.is_floating_point else (values * 4).floor() * 2).to(dtype)
+
+
+def _modules_in_places(graph: Graph, node: NodeDescriptor, state: State) -> Iterator[tuple[str, Any, str]]:
+    """Yield `(member, value, name)` wherever a node points to the node `name`, and a state has `value` there.
+
+    That is among its children, or in a plain list, tuple or dict.
+    """
+    for key, child in state.get("_modules", {}).items():
+        if pointer := node.children.get(key):
+            yield key, child, pointer.target_id
+    for key, term in node.attributes.items():
+        value: Any = state.get(key)
+        if type(value) not in (list, tuple, dict) or type(term) not in (tuple, ValueRef):
+            continue
+        entry = ("tuple", *term) if type(term) is tuple else entry_of(graph, term)
+        pairs: list[Any] = []
+        if entry[0] in MAPPING_KINDS and type(value) is dict:
+            pairs = [
+                (value.get(at), item)
+                for at, item in pairs_of(MappingEntry.of(entry).pairs)
+                if type(at) in ATOMS
+            ]
+        elif entry[0] == type(value).__name__ and len(entry[1:]) == len(value):
+            pairs = list(zip(value, entry[1:]))
+        for module, item in pairs:
+            if type(item) is NodePointer and "#" in item.target_id:  # any other is some module's child
+                yield key, module, item.target_id

@@ -1,4 +1,4 @@
-"""What `construct` hands to the later steps of a load. In an ordinary load all of it is empty."""
+"""What `construct` hands to the later steps of a load. For stock classes, all of it is empty."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ class Agreement:
     old_keys: set[Any]  # all that the saved call puts there
     same: set[Any] = field(default_factory=set)
     within: dict[Any, "Agreement"] = field(default_factory=dict)  # for the items that are holders in turn
-    has_doubts: bool = False  # some array among `same` is random, and may differ for that reason alone
+    has_random_arrays: bool = False  # some array among `same` is random, and may differ for that reason alone
 
 
 @dataclass
@@ -71,6 +71,7 @@ class Findings:
     added: list[MemberOf] = field(default_factory=list)  # by changed code
     discarded: list[MemberOf] = field(default_factory=list)  # made by code that seems unchanged
     lacking: list[MemberOf] = field(default_factory=list)  # set by changed code that could not be run
+    lacking_in_objects: list[str] = field(default_factory=list)  # the same of other objects, as `Class.name`
     left_over: list[MemberOf] = field(default_factory=list)  # saved, and no longer set by the code
     renumbered: list[str] = field(default_factory=list)  # containers whose new layers were left out
     fallbacks: dict[str, str] = field(default_factory=dict)  # by path: why the saved value was not used
@@ -84,7 +85,7 @@ class Findings:
 
 
 @dataclass
-class Made:
+class Construction:
     source: Source  # of the tensors; it does not read again what a constructor's arguments have read
     # The nodes that a constructor made, each with the names of its members if its class has changed.
     constructed: dict[str, set[str]] = field(default_factory=dict)
@@ -105,6 +106,10 @@ class Made:
         if name not in self.patches:
             self.patches[name] = ConstructorPatch(order=list(members(state_with_slots(module))))
         return self.patches[name]
+
+    def replaced(self, name: str) -> dict[str, Member]:
+        """Return the members of a node that an override replaces."""
+        return self.patches[name].replaced if name in self.patches else {}
 
     def kept_values(self) -> list[Any]:
         return [value for patch in self.patches.values() for value in patch.values()]
