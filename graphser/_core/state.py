@@ -6,6 +6,7 @@ buffers, children and hooks, each under one name. A *path* is a member's dotted 
 
 import contextlib
 import copyreg
+import functools
 import types
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
@@ -89,7 +90,8 @@ def blank_state() -> State:
 def state_with_slots(obj: Any) -> State:
     """Return a shallow copy of an instance's state, in which its slots count as attributes."""
     state = vars(obj).copy()
-    for slot in _slots(type(obj)):
+    cls: type = type(obj)
+    for slot in _slots(cls):
         with contextlib.suppress(AttributeError):
             state[slot] = getattr(obj, slot)
     return state
@@ -116,6 +118,7 @@ def set_state(obj: Any, cls: type, state: State) -> None:
     object.__setattr__(obj, "__dict__", state)
 
 
+@functools.lru_cache(maxsize=4096)
 def _slots(cls: type) -> list[str]:
     return copyreg._slotnames(cls) if hasattr(cls, "__slots__") else []  # type: ignore[attr-defined]
 

@@ -213,7 +213,7 @@ class Walker(Encoder):
                     attributes[key] = self._attribute(key, value)
         node.attributes = attributes
         node.shadowed = self._check_keys(type(obj), (*attributes, *parameters, *buffers, *children))
-        if "#" not in name and not self.chosen:
+        if (parameters or buffers) and "#" not in name and not self.chosen:
             self._name_tensors(name, node, vars(obj).get(NON_PERSISTENT, ()))
         return node
 
@@ -282,7 +282,7 @@ class Walker(Encoder):
         """Give a node its recorded call, or else the inferred one, or else none."""
         obj = self.objects[name]
         node = self.nodes[name]
-        call = recorded_call(obj)
+        call = recorded_call(obj) if RECORDING in vars(obj) else None
         if call is not None and self._try_call(name, call, "recorded", only_held=True):
             self._describe_defaults(node, call, vars(obj)[RECORDING].defaults)
         elif (call := _inferred_call(obj)) is not None:
