@@ -10,9 +10,8 @@ from graphser.rules import Call, infers
 @infers(ModelMixin, subclasses=True)
 def call_from_config(model: ModelMixin) -> Call | None:
     config = vars(model).get("_internal_dict")
-    if config is None or not hasattr(
-        type(model).__init__, "__wrapped__"
-    ):  # its own constructor notes nothing
+    is_decorated = hasattr(type(model).__init__, "__wrapped__")  # otherwise the config is a base class's
+    if config is None or not is_decorated:
         return None
     parameters = inspect.signature(type(model)).parameters.values()
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]

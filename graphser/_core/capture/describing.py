@@ -100,7 +100,7 @@ class Describer(Encoder):
                 pending += [((*path, index), item) for index, item in enumerate(term)]
             else:
                 description[path] = ascii(term)
-                if type(term) is tuple:  # a random list may still have the length that an argument gives it
+                if type(term) is tuple:  # even a random list has a definite length
                     description[(*path, "length")] = str(len(term))
         return description
 

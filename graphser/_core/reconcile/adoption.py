@@ -116,7 +116,7 @@ def _refuse_stale_parameters(run: ConstructorRun, kept: list[Any], made: Constru
     discarded = []
     for name in run.plan.held:
         state = state_with_slots(run.modules[name]) if name in run.modules else {}
-        patched = made.patches[name].added | made.patches[name].replaced if name in made.patches else {}
+        patched = made.patches[name].kept() if name in made.patches else {}
         values = [place.get(state) for member, place in members(state).items() if member not in patched]
         unpaired = modules_in([value for value in values if id(value) not in nodes])
         discarded += _with_tensors([module for module in unpaired if id(module) not in nodes])
@@ -124,10 +124,7 @@ def _refuse_stale_parameters(run: ConstructorRun, kept: list[Any], made: Constru
     if not stale:
         return
     for name, patch in made.patches.items():
-        kept_values = {
-            member: each.value for member, each in (patch.added | patch.replaced).items()
-        } | patch.fallbacks
-        for member, value in kept_values.items():
+        for member, value in patch.kept().items():
             if not stale.isdisjoint(map(id, reached_from([value], run))):
                 raise RestoreError(
                     f"{join_path(name, member)} has to come from its constructor, where it refers to a layer "

@@ -102,7 +102,7 @@ def _reject_what_stand_ins_affect(
     ours = run.describer(parameter_values=True)
     theirs = reference_run.describer(parameter_values=True)
     for name, patch in made.patches.items():
-        for member in [*patch.added, *patch.replaced, *patch.fallbacks]:
+        for member in patch.kept():
             if ours.member(name, member) == theirs.member(name, member):
                 continue
             if member in patch.added and additions.is_skipped(run.plan.graph.nodes[name], member):

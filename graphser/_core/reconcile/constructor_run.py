@@ -68,7 +68,7 @@ class ConstructorRun:
     """One run of constructors. It has its own instances, and its own copies of their arguments."""
 
     def __init__(self, shared: SharedByRuns, variant: Variant | None = None) -> None:
-        """Without a `variant` it is the main run, from which the patches are taken."""
+        """Start a run. Without a `variant` it is the main one, from which the patches are taken."""
         self.shared = shared
         self.plan = shared.plan
         self.is_main = variant is None
@@ -119,6 +119,7 @@ class ConstructorRun:
         return list(dict.fromkeys([*made_by, *takers]))
 
     def describer(self, *, parameter_values: bool = False) -> Describer:
+        """Return what describes this run's nodes, for a comparison with another run's."""
         held = {name: self.modules[name] for name in self.plan.held if name in self.modules}
         return Describer(held, self.shared.given_modules, self.shared.writes.apply, parameter_values)
 
@@ -132,11 +133,9 @@ class ConstructorRun:
             decoder = Decoder(decoder.graph, decoder.names, self._tensors, self._unbuilt_argument)
             self._with_unbuilt_arguments.add(name)
         call = Call(decoder.decode(node.args), decoder.decode(node.kwargs))
-        return (
-            call
-            if self.variant.todays_defaults
-            else Call(call.args, call.kwargs | self.changed_defaults(name))
-        )
+        if self.variant.todays_defaults:
+            return call
+        return Call(call.args, call.kwargs | self.changed_defaults(name))
 
     def _construct(self, name: str) -> None:
         obj = self.modules[name] = self._instance(name)
@@ -191,10 +190,9 @@ class ConstructorRun:
             raise error
         if name in self.plan.overrides and self.variant.without is None and not self.variant.other_stand_ins:
             raise RestoreError(f"override: {cls} failed for the node {name!r} with {error!r}.") from error
-        defaults = self.changed_defaults(name)
-        self.failures[name] = repr(error) + (
-            f" when given its saved defaults {defaults!r}" if defaults else ""
-        )
+        self.failures[name] = repr(error)
+        if defaults := self.changed_defaults(name):
+            self.failures[name] += f" when given its saved defaults {defaults!r}"
         self._fill(name)
 
     def _pair_children(self, maker: str) -> None:
@@ -205,9 +203,9 @@ class ConstructorRun:
             for key, child, name in _modules_in_places(self.plan.graph, node, vars(self.modules[parent])):
                 # `deleted` also lists the children that the user replaced. Only an override reaches those.
                 is_users = key in node.deleted or parent in self.put_in_by_user
-                if (is_users and not self.shared.is_compared(maker)) or not self._can_pair(
-                    child, name, maker
-                ):
+                if is_users and not self.shared.is_compared(maker):
+                    continue
+                if not self._can_pair(child, name, maker):
                     continue
                 if is_users:
                     self.put_in_by_user.add(name)
@@ -220,13 +218,8 @@ class ConstructorRun:
     def _can_pair(self, child: Any, name: str, maker: str) -> bool:
         """Tell whether a child that a constructor made is that node, or the node needs its own call."""
         plan = self.plan
-        if (
-            not plan.graph.nodes[name].held
-            or not isinstance(child, nn.Module)
-            or id(child) in self._paired
-            or name in self.instances
-            or name in self.modules
-        ):
+        is_taken = id(child) in self._paired or name in self.instances or name in self.modules
+        if is_taken or not isinstance(child, nn.Module) or not plan.graph.nodes[name].held:
             return False
         if name in plan.overrides or rules_for(type(child)).stored_class is not plan.class_of(name):
             return False

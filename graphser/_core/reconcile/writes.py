@@ -65,9 +65,8 @@ class TensorWrites:
     def apply_to_survivors(self) -> None:
         """Carry out the writes that were put off, for the tensors that outlive the constructors' results."""
         if self._deferred:
-            gc.collect(
-                2 if gc.isenabled() else 0
-            )  # while the collector is paused, all new objects stay young
+            # While the collector is paused, all new objects stay in the youngest generation.
+            gc.collect(2 if gc.isenabled() else 0)
         for storage in list(self._deferred):
             self._apply(storage)
 

@@ -50,10 +50,10 @@ class ConstructorPatch:
     training: bool | None = None
     agreements: dict[str, Agreement] = field(default_factory=dict)  # for some of the replaced members
 
-    def values(self) -> list[Any]:
-        """List what the patch keeps of the constructor's work."""
-        members = [*self.added.values(), *self.replaced.values()]
-        return [*(member.value for member in members), *self.added_items.values(), *self.fallbacks.values()]
+    def kept(self) -> dict[str, Any]:
+        """Return what the patch keeps of the constructor's work, by member."""
+        new_members = self.added | self.replaced
+        return {name: member.value for name, member in new_members.items()} | self.fallbacks
 
     def follows_override(self) -> bool:
         return bool(self.replaced or self.removed or self.moved or self.settings) or self.training is not None
@@ -112,4 +112,4 @@ class Construction:
         return self.patches[name].replaced if name in self.patches else {}
 
     def kept_values(self) -> list[Any]:
-        return [value for patch in self.patches.values() for value in patch.values()]
+        return [value for patch in self.patches.values() for value in patch.kept().values()]

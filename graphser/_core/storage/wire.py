@@ -142,9 +142,8 @@ def _as_name(cls: str) -> Name:
 
 def _packable(value: Any) -> Any:
     """Return what msgpack is to write for a value that it does not know."""
-    if (
-        type(value) is TensorRef and value < _SHORT_INDICES
-    ):  # by far the most frequent, so spare it three calls
+    # A tensor is by far the most frequent, so it is spared three calls.
+    if type(value) is TensorRef and value < _SHORT_INDICES:
         return tuple.__new__(msgpack.ExtType, (_TENSOR, value.to_bytes(2)))
     if type(value) not in _PACKERS:
         raise FormatError(f"The graph holds a {type(value).__name__}, which is not a stored value.")

@@ -77,9 +77,8 @@ def _parts(value: Any) -> list[Any] | None:
         return [value.__func__, value.__self__]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
-    if isinstance(
-        value, _WrappedHook
-    ):  # it also copies the function's name and docstring, but not when loaded
+    # It also copies the function's name and docstring, but not when it is loaded.
+    if isinstance(value, _WrappedHook):
         return [value.hook, value.with_module]
     if isinstance(value, type):
         return [id(value)]
