@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
 from torch import nn
 
 from graphser import api
-from graphser._core import Walker, graph_from_bytes, recorded_call, set_call, watching
+from graphser._core import Walker, graph_from_bytes, join_path, recorded_call, set_call, watching
 from graphser.errors import GraphserError, suggest
 from graphser.graph import Graph, NodeDescriptor, NodePointer, Term
 from graphser.graph.graph import pointees
@@ -371,6 +371,5 @@ def _find_chosen_names(graph: Graph, root: Any) -> dict[int, str]:
         if name != path:
             chosen_names[id(module)] = name
         for key, child_term in reversed(graph.nodes[name].children.items()):
-            child_path = f"{name}.{key}".lstrip(".")
-            stack.append((child_path, child_term, module._modules.get(key)))
+            stack.append((join_path(name, key), child_term, module._modules.get(key)))
     return chosen_names

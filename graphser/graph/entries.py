@@ -33,6 +33,11 @@ def entry_of(graph: _HasEntries, term: Term) -> Entry:
     return graph.values[term] if type(term) is ValueRef else (None,)
 
 
+def entry_or_tuple(graph: _HasEntries, term: Term) -> Entry:
+    """Return what `entry_of` does, but give a tuple, which is stored in place, the kind "tuple"."""
+    return ("tuple", *term) if type(term) is tuple else entry_of(graph, term)
+
+
 def pairs_of(terms: Sequence[Term]) -> Iterator[tuple[Term, Term]]:
     """Pair up keys and values that are stored in turn."""
     return zip(terms[::2], terms[1::2])

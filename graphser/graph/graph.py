@@ -143,9 +143,8 @@ def called_names(graph: Graph, indices: Iterable[int]) -> set[Name]:
     for index in indices:
         entry = graph.values[index]
         if entry[0] in ("call", "new"):
-            builder = entry[
-                1
-            ]  # not through `ObjectEntry`: an audit must also read an entry of another length
+            # Not through `ObjectEntry`: an audit must also read an entry of another length.
+            builder = entry[1]
             if type(builder) is Name:
                 names.add(builder)
     return names

@@ -45,8 +45,8 @@ def decide(index: Index, freeze: Any, unlock: Any) -> dict[int, Decision]:
     Raises:
         RestoreError: A pattern is invalid or matches nothing, or the two options contradict each other.
     """
-    freeze_patterns = _as_patterns(freeze)
-    unlock_patterns = _as_patterns(unlock)
+    freeze_patterns = as_patterns(freeze)
+    unlock_patterns = as_patterns(unlock)
     _check_no_pattern_in_both(freeze_patterns, unlock_patterns)
     requests = [_resolve(index, pattern, "freeze") for pattern in freeze_patterns]
     requests += [_resolve(index, pattern, "unlock") for pattern in unlock_patterns]
@@ -76,7 +76,7 @@ def set_trainable(parameter: nn.Parameter, trainable: bool) -> None:
     parameter.requires_grad = trainable and differentiable
 
 
-def _as_patterns(option: Any) -> list[Any]:
+def as_patterns(option: Any) -> list[Any]:
     """Return the value of `freeze` or `unlock` as a list. `True` and a count are one pattern each."""
     if option is None or option is False:
         return []

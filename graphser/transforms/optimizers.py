@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from graphser.libraries.torch import optim
+from graphser.transforms.freezing import as_patterns
 from graphser.transforms.patterns import Index
 
 
@@ -184,9 +185,8 @@ def _named_parameters(index: Index) -> dict[str, Tensor]:
 
 def _ids_covered_by_name(index: Index, unlock: Any) -> set[int]:
     """Return the ids of all that the names and globs in `unlock` cover. `True` is neither."""
-    patterns = unlock if isinstance(unlock, list | tuple | set | frozenset) else [unlock]
     ids: set[int] = set()
-    for pattern in patterns:
+    for pattern in as_patterns(unlock):
         if isinstance(pattern, str):
             ids.update(index.covered(pattern, "unlock"))
     return ids

@@ -151,9 +151,6 @@ class Describer(Encoder):
     def skips(self, key: str, value: Any) -> bool:
         return False
 
-    def reducer(self, cls: type) -> Callable[[Any], tuple[Any, ...]] | None:
-        return rules_for(cls).reduce
-
     def prepare(self, obj: Any, state: State) -> State:
         return state.copy()
 

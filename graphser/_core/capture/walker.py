@@ -5,7 +5,7 @@ docs/internals/save.md follows an example through it.
 
 import enum
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -343,12 +343,9 @@ class Walker(Encoder):
         self._problems.append(Problem(self.owner, [*self.path], str(reason)))
 
     def skips(self, key: str, value: Any) -> bool:
-        return bool(self._skipping) and self._skipping.leaves_out(
-            join_path(self.owner, *self.path, key), value
-        )
-
-    def reducer(self, cls: type) -> Callable[[Any], tuple[Any, ...]] | None:
-        return rules_for(cls).reduce
+        if not self._skipping:
+            return False
+        return self._skipping.leaves_out(join_path(self.owner, *self.path, key), value)
 
     def prepare(self, obj: Any, state: State) -> State:
         state = state.copy()
@@ -372,9 +369,8 @@ def _without_usual_values(state: State) -> State:
     values = list(map(state.pop, _BLANK_KEYS, _BLANK_VALUES))
     if values == _BLANK_VALUES:
         return state
-    return {
-        key: value for key, value, usual in zip(_BLANK_KEYS, values, _BLANK_VALUES) if value != usual
-    } | state
+    unusual = {key: value for key, value in zip(_BLANK_KEYS, values) if value != BLANK[key]}
+    return unusual | state
 
 
 def _inferred_call(obj: Any) -> Call | None:

@@ -21,7 +21,6 @@ from graphser._core.code.assignments import assignments_of
 from graphser._core.reconcile.constructor_run import ConstructorRun, Variant
 from graphser._core.reconcile.hooks import unsaved_hooks
 from graphser._core.reconcile.survey import Reason
-from graphser._core.registry import rules_for
 from graphser._core.restore.construction import Construction, ConstructorPatch, MemberOf
 from graphser._core.restore.plan import Plan
 from graphser._core.state import (
@@ -150,11 +149,10 @@ class _Judge:
 
     def may_have_additions(self, name: str) -> bool:
         """Tell whether a node can have new members. With only inferred calls of unchanged code it cannot."""
-        if self._plan.changed_classes or self._run.shared.work.reasons.get(name, set()) - {
-            Reason.SIDE_EFFECTS
-        }:
+        reasons = self._run.shared.work.reasons.get(name, set())
+        if self._plan.changed_classes or reasons - {Reason.SIDE_EFFECTS}:
             return True
-        return any(self._nodes[author].origin == "recorded" for author in self._run.authors(name))
+        return self._any_recorded(self._run.authors(name))
 
     def verdict(self, name: str, member: str, place: Place) -> _Verdict:
         plan = self._plan
@@ -167,14 +165,16 @@ class _Judge:
             return _Verdict.ADD if classes & plan.upgraded_classes else _Verdict.IGNORE
         if classes & plan.upgraded_classes and self._is_from_stock_code(name, member, place, authors):
             return _Verdict.ADD
-        if self._may_have_been_deleted(name, member, place) or self._is_from_changed_default(
-            name, member, authors
-        ):
+        if self._may_have_been_deleted(name, member, place):
+            return _Verdict.IGNORE
+        if self._is_from_changed_default(name, member, authors):
             return _Verdict.IGNORE
         if classes & plan.changed_classes:
             return _Verdict.ADD_AND_WARN
-        is_recorded = any(self._nodes[author].origin == "recorded" for author in authors)
-        return _Verdict.DISCARD_AND_WARN if is_recorded else _Verdict.IGNORE
+        return _Verdict.DISCARD_AND_WARN if self._any_recorded(authors) else _Verdict.IGNORE
+
+    def _any_recorded(self, names: list[str]) -> bool:
+        return any(self._nodes[name].origin == "recorded" for name in names)
 
     def _is_from_stock_code(self, name: str, member: str, place: Place, authors: list[str]) -> bool:
         """Tell whether a stock base class sets a member, or a stock call makes it with no user's help."""
@@ -184,7 +184,8 @@ class _Judge:
         calls = [
             each for each in authors if self._plan.is_stock(each) and self._nodes[each].origin != "assembled"
         ]
-        return any(_has_member(self._run_alone(call, False).modules.get(name), member) for call in calls)
+        runs = (self._run_alone(call, Variant()) for call in calls)
+        return any(_has_member(run.modules.get(name), member) for run in runs)
 
     def _may_have_been_deleted(self, name: str, member: str, place: Place) -> bool:
         """Tell whether a member may be no news, in a node for which no recorded call lists the deletions."""
@@ -207,14 +208,14 @@ class _Judge:
         """
         for author in authors:
             if author in self._run.parents and self._run.changed_defaults(author):
-                today = self._run_alone(author, True).modules.get(name)
-                saved = self._run_alone(author, False).modules.get(name)
+                today = self._run_alone(author, Variant(todays_defaults=True)).modules.get(name)
+                saved = self._run_alone(author, Variant()).modules.get(name)
                 if _has_member(today, member) and not _has_member(saved, member):
                     return True
         return False
 
-    def _build_alone(self, name: str, todays_defaults: bool) -> ConstructorRun:
-        return ConstructorRun.extra_run(self._run.shared, Variant(todays_defaults=todays_defaults), [name])
+    def _build_alone(self, name: str, variant: Variant) -> ConstructorRun:
+        return ConstructorRun.extra_run(self._run.shared, variant, [name])
 
 
 def _has_member(module: Any, member: str) -> bool:
@@ -233,7 +234,7 @@ def _is_renumbered(plan: Plan, name: str, module: Any, patch: ConstructorPatch) 
         if key.isdigit() and child and key not in node.deleted
     }
     return any(
-        rules_for(type(module._modules[key])).stored_class is not plan.class_of(child.target_id)
+        not plan.is_of_class(child.target_id, module._modules[key])
         for key, child in saved.items()
         if key in module._modules
     )

@@ -116,14 +116,14 @@ class Budget:
         ]
         for tensor in tensors:
             if not tensor.is_meta and tensor.layout is torch.strided:  # an expanded view may be copied
-                self.check(_dense_size(tensor))
+                self.check(dense_size(tensor))
         if name in _BY_ITEM and tensors:
             objects = tensors[0].numel() if name == "tolist" else math.prod(tensors[0].shape[:1])
             self.charge(_BYTES_PER_OBJECT * objects)
         elif name in _GROWING:
             self.check(self._dry_run(func, name, args, kwargs))
         elif name in ("cat", "stack"):
-            self.check(sum(_dense_size(tensor) for tensor in tensors if not tensor.is_meta))
+            self.check(sum(dense_size(tensor) for tensor in tensors if not tensor.is_meta))
         elif len(tensors) > 1 and not tensors[0].is_meta:
             operands = tensors[:_MOST_OPERANDS]
             if _product_size(operands) <= self.bytes_left:  # it fits even at worst
@@ -156,7 +156,7 @@ class Budget:
             result = func(*map(_on_meta, args), **{key: _on_meta(value) for key, value in kwargs.items()})
         except (RuntimeError, NotImplementedError):
             return 0
-        return _dense_size(result) if isinstance(result, Tensor) else 0
+        return dense_size(result) if isinstance(result, Tensor) else 0
 
     def _certainly_fits(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
         """Tell whether a result would fit even if it had the product of all the call's sizes and numbers."""
@@ -170,7 +170,8 @@ class Budget:
         return log_bytes < math.log2(max(self.bytes_left, 1))
 
 
-def _dense_size(tensor: Tensor) -> int:
+def dense_size(tensor: Tensor) -> int:
+    """Return the bytes that a tensor takes if each element has its own."""
     return tensor.numel() * tensor.itemsize
 
 

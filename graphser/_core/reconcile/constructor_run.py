@@ -27,7 +27,7 @@ from graphser._core.state import State, blank_state, modules_in, set_state, undo
 from graphser._core.values.decoder import Decoder
 from graphser.errors import GraphserError, RestoreError, Unresolved
 from graphser.graph import Graph, NodeDescriptor, NodePointer, ValueRef
-from graphser.graph.entries import MAPPING_KINDS, MappingEntry, entry_of, pairs_of
+from graphser.graph.entries import MAPPING_KINDS, MappingEntry, entry_or_tuple, pairs_of
 from graphser.graph.terms import ATOMS
 
 _NEAREST_TAKERS = 8  # levels of arguments within arguments that a constructor is taken to reach into
@@ -221,7 +221,7 @@ class ConstructorRun:
         is_taken = id(child) in self._paired or name in self.instances or name in self.modules
         if is_taken or not isinstance(child, nn.Module) or not plan.graph.nodes[name].held:
             return False
-        if name in plan.overrides or rules_for(type(child)).stored_class is not plan.class_of(name):
+        if name in plan.overrides or not plan.is_of_class(name, child):
             return False
         if self.shared.is_compared(name) and maker not in plan.overrides:
             return False
@@ -310,7 +310,7 @@ def _modules_in_places(graph: Graph, node: NodeDescriptor, state: State) -> Iter
         value: Any = state.get(key)
         if type(value) not in (list, tuple, dict) or type(term) not in (tuple, ValueRef):
             continue
-        entry = ("tuple", *term) if type(term) is tuple else entry_of(graph, term)
+        entry = entry_or_tuple(graph, term)
         pairs: list[Any] = []
         if entry[0] in MAPPING_KINDS and type(value) is dict:
             pairs = [

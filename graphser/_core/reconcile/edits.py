@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from graphser._core.capture.describing import same_value
 from graphser._core.names import MISSING
-from graphser._core.registry import rules_for
 from graphser._core.restore.plan import Plan
 from graphser._core.state import Place
 from graphser.graph import NodeDescriptor, Term
@@ -34,15 +33,14 @@ def is_edited(plan: Plan, node: NodeDescriptor, member: str, constructed: Any) -
     if type(term) in ATOMS or (type(term) is tuple and ATOMS.issuperset(map(type, term))):
         return not same_value(term, constructed)
     if member in node.children:
-        return rules_for(type(constructed)).stored_class is not plan.class_of(term.target_id)
-    saved = None if term is MISSING else tensor_info(plan.graph, term)
+        return not plan.is_of_class(term.target_id, constructed)
+    saved = tensor_info(plan.graph, term)
     return saved is not None and saved.shape != shape_of(constructed, saved.shape)
 
 
 def undoes_resizing(plan: Plan, node: NodeDescriptor, member: str, old: Any, new: Any) -> bool:
     """Tell whether an override resizes a tensor that the user had resized along another axis."""
-    term = saved_term(node, member)
-    saved = None if term is MISSING else tensor_info(plan.graph, term)
+    saved = tensor_info(plan.graph, saved_term(node, member))
     if saved is None or shape_of(old, None) == shape_of(new, None):
         return False
     axes = zip(saved.shape, shape_of(old, ()), shape_of(new, ()))

@@ -106,10 +106,8 @@ class _NodeEffects:
         findings = self._made.findings
         # An attribute with the argument's name gets the new value even if the saved call had it too:
         # the user may have edited it in between.
-        if member in self._plan.override_arguments(self._name) and place.table not in (
-            "_parameters",
-            "_modules",
-        ):
+        is_argument = member in self._plan.override_arguments(self._name)
+        if is_argument and place.table not in ("_parameters", "_modules"):
             self._patch.replaced[member] = read_member(self._new.state, place)
             self._given.add(id(value))
             return
@@ -122,11 +120,8 @@ class _NodeEffects:
                 self._patch.agreements[member] = agreement
                 if agreement.has_random_arrays:
                     findings.undecided.append(MemberOf(self._name, member))
-            if (
-                self._node.children.get(member)
-                and old_value is not None
-                and is_edited(self._plan, self._node, member, old_value)
-            ):
+            was_child = self._node.children.get(member) and old_value is not None
+            if was_child and is_edited(self._plan, self._node, member, old_value):
                 findings.edits_undone.append(join_path(self._name, member))
         elif difference is Difference.SETTINGS:
             self._patch.settings[member] = TensorSettings(
@@ -184,20 +179,14 @@ class _Members:
 
 def _is_only_rounded(new: Any, old: Any) -> bool:
     """Tell whether two buffers have the same values at two precisions."""
-    if (
-        type(new) is not Tensor
-        or type(old) is not Tensor
-        or new.dtype == old.dtype
-        or new.is_meta
-        or old.is_meta
-    ):
+    if not _is_float_buffer(new) or not _is_float_buffer(old) or new.dtype == old.dtype:
         return False
     narrower = min(new.dtype, old.dtype, key=lambda dtype: dtype.itemsize)
-    return (
-        new.is_floating_point()
-        and old.is_floating_point()
-        and torch.equal(new.to(narrower), old.to(narrower))
-    )
+    return torch.equal(new.to(narrower), old.to(narrower))
+
+
+def _is_float_buffer(value: Any) -> bool:
+    return type(value) is Tensor and not value.is_meta and value.is_floating_point()
 
 
 def _has_other_initial_value(new: Any, old: Any, other_seed: Any) -> bool:

@@ -51,12 +51,12 @@ def _remark(
     comparison: Comparison, made: Construction, name: str, argument: str, nodes: list[str]
 ) -> str | None:
     """Say what is amiss with one argument of one node, whose constructor has had a hand in `nodes`."""
+    if comparison.depends_on(name, argument, nodes):
+        return None
     new = comparison.new
     value = new.plan.override_arguments(name)[argument]
     saved_call = Call(*new.calls_before_override[name].recall())
     is_attribute = argument in made.replaced(name)
-    if comparison.depends_on(name, argument, nodes):
-        return None
     saved_value = argument_value(new.plan.class_of(name), saved_call, argument)
     is_as_saved = is_attribute or same_value(value, saved_value)
     # Two equal calls cannot show where the argument goes, so any edit may have been to a member that

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 from graphser._core.code.fingerprint import reach_of
 from graphser._core.code.packages import is_stock_class
 from graphser._core.expansion import check_expansion_limit
-from graphser._core.reconcile.budget import FACTORIES, Budget, flat_arguments
+from graphser._core.reconcile.budget import FACTORIES, Budget, dense_size, flat_arguments
 from graphser._core.reconcile.writes import TensorWrites, storage_of
 from graphser._core.registry import Call, rules_for
 from graphser._core.state import descendants, objects_in
@@ -135,16 +135,14 @@ class Sandbox(TorchFunctionMode):
         if isinstance(result, Tensor) and _has_own_memory(result, tensors):
             self.writes.note_allocated(result)
             if self._charges_results and not nn.parameter.is_lazy(result):
-                self.budget.charge(result.numel() * result.itemsize)
+                self.budget.charge(dense_size(result))
         return result
 
     def _prepare(self, name: str, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]) -> None:
         """Give a call's tensors their values if it reads them, and a back-up if it writes them."""
-        if (
-            not tensors
-            or name in _READ_NO_VALUES
-            or (name == "__getitem__" and type(args[1]) in (int, slice))
-        ):
+        if not tensors or name in _READ_NO_VALUES:
+            return
+        if name == "__getitem__" and type(args[1]) in (int, slice):  # it only makes a view
             return
         if name in _SETTERS:
             self.writes.before_setting(tensors[0])
@@ -189,7 +187,7 @@ class Sandbox(TorchFunctionMode):
             result = self._call(func, name, args, kwargs)
         if kwargs.get("out") is None:
             self.writes.note_allocated(result)
-        self.budget.charge(result.numel() * result.itemsize - nbytes)
+        self.budget.charge(dense_size(result) - nbytes)
         return result
 
     def _call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from graphser._core.values.decoder import Decoder
 from graphser._core.values.hooks import fresh_id
 from graphser.errors import Unresolved
 from graphser.graph import Term, ValueRef
-from graphser.graph.entries import HooksEntry, entry_of
+from graphser.graph.entries import HooksEntry, entry_or_tuple, pairs_of
 
 _SEQUENCES = {"tuple": tuple, "list": list}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict}
@@ -30,12 +30,12 @@ def decode_with_fallback(decoder: Decoder, term: Term, fallback: Any) -> Any:
 
 
 def _decode_parts(decoder: Decoder, term: Term, fallback: Any) -> Any:
-    entry = ("tuple", *term) if type(term) is tuple else entry_of(decoder.graph, term)
+    entry = entry_or_tuple(decoder.graph, term)
     kind, *items = entry
     if kind in _SEQUENCES and isinstance(fallback, tuple | list) and len(fallback) == len(items):
         return _SEQUENCES[kind](decode_with_fallback(decoder, *pair) for pair in zip(items, fallback))
     if kind in _MAPPINGS and isinstance(fallback, dict):
-        pairs = zip(decoder.each(items[::2]), items[1::2])
+        pairs = [(decoder.decode(key), item) for key, item in pairs_of(items)]
         return _MAPPINGS[kind](
             (key, decode_with_fallback(decoder, item, fallback.get(key))) for key, item in pairs
         )

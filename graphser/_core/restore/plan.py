@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from graphser._core.capture.argument_snapshot import ArgumentSnapshot
+from graphser._core.registry import rules_for
 from graphser._core.tensors.placement import Placement
 from graphser._core.trust.resolver import Resolver
 from graphser.errors import FormatError
@@ -30,6 +31,10 @@ class Plan:
     def class_of(self, node: str) -> Any:
         name = self.graph.nodes[node].cls
         return self.classes.get(name) or node_class(self.names, name)
+
+    def is_of_class(self, node: str, obj: Any) -> bool:
+        """Tell whether an object would be saved under a node's class."""
+        return rules_for(type(obj)).stored_class is self.class_of(node)
 
     def is_stock(self, node: str) -> bool:
         """Tell whether a node's class is *stock*: one of the default table."""

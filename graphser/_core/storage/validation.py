@@ -63,10 +63,8 @@ def validate_fields(fields: dict[str, Any], forms: list[Form], size: int) -> Non
     for defaults in fields.get("defaults", {}).values():
         require(type(defaults) is dict and _all_of_type(str, defaults), "a node's defaults are not a map")
     for cls, (digest, possible, certain) in fields.get("fingerprints", {}).items():
-        is_text = _all_of_type(tuple, [possible, certain]) and _all_of_type(
-            str, [cls, digest, *possible, *certain]
-        )
-        require(is_text, "a fingerprint is not text")
+        require(_all_of_type(tuple, [possible, certain]), "a fingerprint is not text")
+        require(_all_of_type(str, [cls, digest, *possible, *certain]), "a fingerprint is not text")
     for form in forms:
         _validate_form(form)
 

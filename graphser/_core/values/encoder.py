@@ -37,7 +37,7 @@ class PendingWeakRef(NamedTuple):
 class Encoder:
     """The tables of one save, and the methods with which codecs encode what their values hold.
 
-    A subclass adds nodes and what the libraries' rules say, through `special`, `reducer`, `prepare`,
+    A subclass adds nodes and what the libraries' rules say, through `special`, `prepare`,
     `skips` and `refuse`.
     """
 
@@ -155,10 +155,6 @@ class Encoder:
     def special(self, value: Any) -> Term | None:
         """Return the term of a value that no codec handles: a node, or a library's constant."""
         raise NotImplementedError
-
-    def reducer(self, cls: type) -> Callable[[Any], tuple[Any, ...]] | None:
-        """Return what a library's rule puts in place of this class's `__reduce__`."""
-        return None
 
     def prepare(self, obj: Any, state: dict[str, Any]) -> dict[str, Any]:
         """Return a copy of an object's attributes, as they are to be stored."""

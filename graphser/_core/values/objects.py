@@ -15,6 +15,7 @@ import torch
 
 from graphser._core.expansion import check_expansion_limit
 from graphser._core.names import name_of
+from graphser._core.registry import rules_for
 from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
 from graphser._core.values.encoder import Encoder
@@ -51,7 +52,7 @@ def encode_any(encoder: Encoder, value: Any) -> Term:
 
 
 def encode_object(encoder: Encoder, value: Any) -> Entry:
-    reduce = encoder.reducer(type(value)) or _reduce
+    reduce = rules_for(type(value)).reduce or _reduce
     reduction = _Reduction(*reduce(value)[:5])
     kind, builder, args = _construction(reduction.builder, reduction.args)
     encoder.building.add(id(value))  # its arguments cannot hold it, since a load needs them to make it

@@ -39,8 +39,8 @@ class WriterState(abc.ABC):
             yield
         except Unwritable as error:
             path = printable(f"{name}.{key}".strip(".")) or "the model"
-            remedy = "Change or remove that" + (
-                "; if a constructor makes it, build the model inside `with graphser.GraphManager():`, "
-                "and pass the live model."
+            remedy = (
+                "Change or remove that; if a constructor makes it, build the model inside "
+                "`with graphser.GraphManager():`, and pass the live model."
             )
             raise GraphserError(f"Cannot write {path} as code: {error}. {remedy}") from error
