@@ -1,9 +1,10 @@
-"""What reaches the terminal: text that stays text, and progress bars for long work."""
+"""What reaches the terminal: text that stays text, warnings, and progress bars for long work."""
 
 import contextlib
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,16 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def warn(*lines: str) -> None:
+    """Issue one warning, from the first frame outside graphser."""
+    frame = sys._getframe()
+    level = 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("graphser."):
+        frame = frame.f_back
+        level += 1
+    warnings.warn("\n".join(map(printable, lines)), stacklevel=level)
 
 
 @contextlib.contextmanager

@@ -61,7 +61,14 @@ class RestoreError(GraphserError):
 
 
 class Unstorable(Exception):
-    """Internal: a value cannot come back exactly. The text says what it is, and `save` adds where."""
+    """Internal: a value cannot come back exactly. The text says what it is, and `save` adds where.
+
+    It is not `skippable` if a model without the value would not work, so that `skip=` is no remedy.
+    """
+
+    def __init__(self, *args: object, skippable: bool = True) -> None:
+        super().__init__(*args)
+        self.skippable = skippable
 
 
 class Unresolved(RestoreError):

@@ -1,37 +1,44 @@
-"""The decorators with which a module of `graphser.libraries` tells the core what it knows of a library.
+"""Rules: how a library or a user tells graphser what it knows of a class. docs/rules.md is the guide.
 
-A rule applies to the classes that it is given and to their subclasses, unless its docstring says otherwise.
+`Rule` and `add_rule` are the public interface. The decorators below them are for `graphser.libraries`: they
+fill the same registry, and reach further into a save or a load. A rule applies to the classes that it is
+given and to their subclasses, unless its docstring says otherwise.
 """
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from graphser._core import (
     CONSTANTS,
     CONTAINERS,
     INCIDENTAL,
+    REPLACED_PICKLING,
     Call,
     Pinned,
     Rules,
-    add_rule,
     argument_value,
     is_hook_table,
     objects_in,
     package_of,
+    register_rule,
     replace_arguments,
     rules_for,
+    unregister_rule,
     version_of,
 )
-from graphser.errors import Unstorable
+from graphser.errors import GraphserError, SaveError, Unstorable
 
 __all__ = [
     "CONSTANTS",
     "INCIDENTAL",
     "Call",
     "Pinned",
+    "Rule",
+    "RuleHandle",
     "Rules",
     "Unstorable",
+    "add_rule",
     "argument_value",
     "constants",
     "costs",
@@ -46,26 +53,152 @@ __all__ = [
     "on_save",
     "overrides",
     "package_of",
+    "precision",
     "reduces",
     "replace_arguments",
+    "replace_pickling",
     "rules_for",
     "stored_as",
     "unwraps",
     "version_of",
 ]
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _decorator(kind: str, classes: tuple[type, ...]) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        add_rule(kind, classes, rule)
+class Rule:
+    """What graphser should know of a class. Define the methods that you need, and pass it to `add_rule`.
+
+    Example:
+        >>> class CounterRule(graphser.rules.Rule):
+        ...     def before_save(self, obj, state):
+        ...         del state["lock"]
+        ...
+        ...     def after_load(self, obj):
+        ...         obj.lock = threading.Lock()
+    """
+
+    def arguments(self, obj: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """Return the `(args, kwargs)` with which the class constructs an object like this one, or None.
+
+        A module then accepts `override=` without having been recorded. Any other object is rebuilt by this
+        call. It is not asked of a subclass that has a constructor of its own.
+        """
+        return None
+
+    def before_save(self, obj: Any, state: dict[str, Any]) -> None:
+        """Edit, in place, the attributes that are about to be stored.
+
+        `state` is a shallow copy: replace or delete its values, and do not change them or `obj`.
+        """
+
+    def after_load(self, obj: Any) -> None:
+        """Complete a loaded object. Every module of the file has its saved state by then."""
+
+    def clear_caches(self, obj: Any) -> None:
+        """Forget what a module has computed from its weights or settings, which graphser has just changed."""
+
+
+class RuleHandle:
+    """What `add_rule` returns. As a context manager, it removes the rule at the end of the block.
+
+    Example:
+        >>> handle = graphser.rules.add_rule(Counter, CounterRule())
+        >>> handle.remove()
+    """
+
+    def __init__(self, cls: type, methods: dict[str, Callable[..., Any]]) -> None:
+        self._cls = cls
+        self._methods = methods  # by the kind under which each is registered
+
+    def remove(self) -> None:
+        """Take the rule away again. A second call does nothing."""
+        while self._methods:
+            kind, method = self._methods.popitem()
+            unregister_rule(kind, self._cls, method)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+_KINDS_OF_METHODS = {
+    "arguments": "arguments",
+    "before_save": "before_save",
+    "after_load": "on_load",
+    "clear_caches": "on_change",
+}
+
+
+def add_rule(cls: type, rule: Rule) -> RuleHandle:
+    """Apply a rule to a class and its subclasses, in every save and load from now on.
+
+    A rule grants no trust, and is not stored: the process that loads a file needs it too.
+
+    Args:
+        cls: The class of a module, an optimizer, a tensor or any other object.
+        rule: An instance of a subclass of `Rule`. The rules of base classes run first.
+
+    Returns:
+        A handle, whose `remove()` takes the rule away again.
+
+    Raises:
+        GraphserError: `cls` is no class, or `rule` is no `Rule` or defines none of its methods.
+
+    Example:
+        >>> handle = graphser.rules.add_rule(Counter, CounterRule())
+    """
+    if not isinstance(cls, type) or not isinstance(rule, Rule):
+        raise GraphserError(
+            f"add_rule takes a class and an instance of a Rule, as in add_rule(Net, NetRule()), "
+            f"not {cls!r} and {rule!r}."
+        )
+    methods = {}
+    for name, kind in _KINDS_OF_METHODS.items():
+        method = getattr(rule, name)
+        if getattr(method, "__func__", None) is not getattr(Rule, name):
+            methods[kind] = _as_call(rule) if name == "arguments" else method
+    if not methods:
+        raise GraphserError(
+            f"{type(rule).__name__} does nothing. Define one of these: {', '.join(_KINDS_OF_METHODS)}."
+        )
+    for kind, method in methods.items():
+        register_rule(kind, [cls], method)
+    return RuleHandle(cls, methods)
+
+
+def _as_call(rule: Rule) -> Callable[[Any], Call | None]:
+    """Wrap `rule.arguments`, so that a mistake in it is reported and not taken for "no call"."""
+    method = f"{type(rule).__name__}.arguments"
+
+    def call_of(obj: Any) -> Call | None:
+        try:
+            result = rule.arguments(obj)
+        except Exception as error:
+            raise SaveError(f"{method} failed with {error!r}. Have it return None instead.") from error
+        match result:
+            case None:
+                return None
+            case (tuple() | list() as args, dict() as kwargs) if all(type(key) is str for key in kwargs):
+                return Call(tuple(args), dict(kwargs))
+        raise SaveError(f"{method} must return (args, kwargs) or None, not {result!r}.")
+
+    return call_of
+
+
+def _decorator(kind: str, classes: tuple[type, ...]) -> Callable[[Function], Function]:
+    def register(rule: Function) -> Function:
+        register_rule(kind, classes, rule)
         return rule
 
     return register
 
 
-def infers(*classes: type, container: bool = False, subclasses: bool = False) -> Callable[[Rule], Rule]:
+def infers(
+    *classes: type, container: bool = False, subclasses: bool = False
+) -> Callable[[Function], Function]:
     """Register `rule(instance)`, which reads the constructor's arguments off an instance.
 
     It returns a `Call`, or None if they cannot be told. It changes nothing and builds no module.
@@ -80,7 +213,7 @@ def infers(*classes: type, container: bool = False, subclasses: bool = False) ->
     return _decorator("infer_subclasses" if subclasses else "infer", classes)
 
 
-def overrides(*classes: type) -> Callable[[Rule], Rule]:
+def overrides(*classes: type) -> Callable[[Function], Function]:
     """Register `rule(cls, call, changes)`, which applies `override=` where the signature cannot tell how.
 
     It returns the changed `Call`, or None to have the arguments replaced by name. With no
@@ -89,7 +222,7 @@ def overrides(*classes: type) -> Callable[[Rule], Rule]:
     return _decorator("overrides", classes)
 
 
-def guards(*classes: type) -> Callable[[Rule], Rule]:
+def guards(*classes: type) -> Callable[[Function], Function]:
     """Register `rule(instance, call, result_is_kept)`, a context manager around a constructor at load.
 
     It applies to the constructors of these classes, and to any that is given an instance of them.
@@ -99,17 +232,34 @@ def guards(*classes: type) -> Callable[[Rule], Rule]:
     return _decorator("guards", classes)
 
 
-def costs(*classes: type) -> Callable[[Rule], Rule]:
+def costs(*classes: type) -> Callable[[Function], Function]:
     """Register `rule(instance, call)`, which returns the bytes that a constructor allocates outside torch."""
     return _decorator("costs", classes)
 
 
-def reduces(*classes: type) -> Callable[[Rule], Rule]:
+def reduces(*classes: type) -> Callable[[Function], Function]:
     """Register `rule(instance)`, which takes the place of the `__reduce__` of exactly these classes."""
     return _decorator("reduce", classes)
 
 
-def stored_as(*classes: type) -> Callable[[Rule], Rule]:
+def replace_pickling(*classes: type) -> None:
+    """Store instances by their attributes, in place of the pickle methods that exactly these classes define.
+
+    That holds for the classes of the default table anyway. A subclass's own methods are still obeyed.
+    """
+    REPLACED_PICKLING.update(classes)
+
+
+def precision(*classes: type) -> Callable[[Function], Function]:
+    """Register `rule(cls, path, saved, wanted)`, which returns the dtype of a tensor under `dtype=wanted`.
+
+    It is asked about each floating-point tensor that an instance or its children hold, by its path from
+    there. None means `wanted`.
+    """
+    return _decorator("precision", classes)
+
+
+def stored_as(*classes: type) -> Callable[[Function], Function]:
     """Register `rule(cls)`, which returns the class to store in place of one that was made at run time.
 
     It returns any other class as it is.
@@ -117,33 +267,36 @@ def stored_as(*classes: type) -> Callable[[Rule], Rule]:
     return _decorator("stored_as", classes)
 
 
-def unwraps(*classes: type) -> Callable[[Rule], Rule]:
-    """Register `rule(wrapper)`, which returns the module to save in place of a wrapper around the model."""
+def unwraps(*classes: type) -> Callable[[Function], Function]:
+    """Register `rule(wrapper)`, which returns what to save in a wrapper's place, or else the wrapper.
+
+    A wrapper that is a module stays if another module holds it, since that may reach through it.
+    """
     return _decorator("unwrap", classes)
 
 
-def on_save(*classes: type) -> Callable[[Rule], Rule]:
+def on_save(*classes: type) -> Callable[[Function], Function]:
     """Register `rule(instance, state)`, which edits a shallow copy of the attributes, say to drop a cache."""
     return _decorator("on_save", classes)
 
 
-def on_fill(*classes: type) -> Callable[[Rule], Rule]:
+def on_fill(*classes: type) -> Callable[[Function], Function]:
     """Register `rule(instance)`, which runs once the saved members are in place, before any is patched."""
     return _decorator("on_fill", classes)
 
 
-def on_load(*classes: type) -> Callable[[Rule], Rule]:
+def on_load(*classes: type) -> Callable[[Function], Function]:
     """Register `rule(instance)`, which runs when every node is whole, to rebuild what `on_save` dropped."""
     return _decorator("on_load", classes)
 
 
-def incidental(rule: Rule) -> Rule:
+def incidental(rule: Function) -> Function:
     """Mark an `on_load` rule that a script which builds the model can do without, such as a check."""
     INCIDENTAL.add(rule)
     return rule
 
 
-def on_change(*classes: type) -> Callable[[Rule], Rule]:
+def on_change(*classes: type) -> Callable[[Function], Function]:
     """Register `rule(module)`, which clears what was computed before a transform or an override."""
     return _decorator("on_change", classes)
 

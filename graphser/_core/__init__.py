@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from graphser._core.capture.walker import Walker
     from graphser._core.capture.watching import record_always, recording_paused, watching
     from graphser._core.collector import collector_paused
+    from graphser._core.expansion import check_expansion_limit
     from graphser._core.load import restore_graph
     from graphser._core.names import MISSING, enclosing_parts, follow_name, name_of
     from graphser._core.reconcile.budget import Budget, OverBudget
@@ -28,11 +29,13 @@ if TYPE_CHECKING:
         CONSTANTS,
         CONTAINERS,
         INCIDENTAL,
+        REPLACED_PICKLING,
         Call,
         Rules,
-        add_rule,
         package_of,
+        register_rule,
         rules_for,
+        unregister_rule,
         version_of,
     )
     from graphser._core.restore.finish import Restored
@@ -72,9 +75,10 @@ if TYPE_CHECKING:
     from graphser._core.trust.resolver import NEVER, Resolver
     from graphser._core.trust.table import CALLABLE_NAMES, TRUSTED_NAMES
     from graphser._core.values.decoder import Decoder
-    from graphser._core.values.inner_functions import FoundCode, find_inner_function, identify_inner_function
+    from graphser._core.values.functions import uncompiled
+    from graphser._core.values.inner_functions import FoundCode, find_code, identify_inner_function
     from graphser._core.values.param_values import read_tensor
-    from graphser._core.values.source_hash import bytecode_hash
+    from graphser._core.values.source_hash import bytecode_hashes
     from graphser._core.values.tensors import Pinned
 
 _EXPORTS = {
@@ -84,6 +88,7 @@ _EXPORTS = {
     "capture.walker": ["Walker"],
     "capture.watching": ["record_always", "recording_paused", "watching"],
     "collector": ["collector_paused"],
+    "expansion": ["check_expansion_limit"],
     "load": ["restore_graph"],
     "names": ["MISSING", "enclosing_parts", "follow_name", "name_of"],
     "reconcile.budget": ["Budget", "OverBudget"],
@@ -94,10 +99,12 @@ _EXPORTS = {
         "CONTAINERS",
         "Call",
         "INCIDENTAL",
+        "REPLACED_PICKLING",
         "Rules",
-        "add_rule",
         "package_of",
+        "register_rule",
         "rules_for",
+        "unregister_rule",
         "version_of",
     ],
     "restore.finish": ["Restored"],
@@ -131,9 +138,10 @@ _EXPORTS = {
     "trust.resolver": ["NEVER", "Resolver"],
     "trust.table": ["CALLABLE_NAMES", "TRUSTED_NAMES"],
     "values.decoder": ["Decoder"],
-    "values.inner_functions": ["FoundCode", "find_inner_function", "identify_inner_function"],
+    "values.functions": ["uncompiled"],
+    "values.inner_functions": ["FoundCode", "find_code", "identify_inner_function"],
     "values.param_values": ["read_tensor"],
-    "values.source_hash": ["bytecode_hash"],
+    "values.source_hash": ["bytecode_hashes"],
     "values.tensors": ["Pinned"],
 }
 _HOME_OF = {name: home for home, names in _EXPORTS.items() for name in names}

@@ -2,14 +2,21 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+import types
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy as np
+import torch
 
 from graphser.graph import Name
 from graphser.graph.terms import is_dunder
 
 MISSING: Any = object()  # what `follow_name` returns for a name that leads nowhere
 TYPE_OF = "<type>"  # as the last part of a name: the class of what the other parts lead to
+OPERATORS = "torch.ops"  # the module in the name of an operator, such as `torch.ops.aten.add.Tensor`
+
+_OPERATOR_CLASSES = torch._ops.OpOverloadPacket, torch._ops.OpOverload
 
 
 class InitWrapper:
@@ -24,6 +31,8 @@ def follow_name(start: Any, parts: Sequence[str]) -> Any:
     After the first part it goes only through classes, so a name cannot reach into a module that another
     has imported. It looks into dicts, so no property or `__getattr__` of what it passes is run.
     """
+    if start is torch.ops:
+        return _find_operator(parts)
     found = start
     for position, part in enumerate(parts):
         if position > 0:
@@ -42,6 +51,16 @@ def follow_name(start: Any, parts: Sequence[str]) -> Any:
     return found
 
 
+def _find_operator(parts: Sequence[str]) -> Any:
+    """Look an operator up. torch makes its namespaces, operators and overloads when first asked for them."""
+    found: Any = torch.ops
+    for part, expected in zip(parts, (torch._ops._OpNamespace, *_OPERATOR_CLASSES)):
+        found = MISSING if is_dunder(part) else getattr(found, part, MISSING)
+        if not isinstance(found, expected):
+            return MISSING
+    return found if len(parts) in (2, 3) else MISSING
+
+
 def enclosing_parts(qualname: str) -> list[str]:
     """Return the parts of the name of what encloses an inner function.
 
@@ -55,11 +74,53 @@ def home_of(thing: Any) -> str | None:
     """Return the module that defines a class, a function or a method written in C."""
     owner = getattr(thing, "__objclass__", thing)  # such a method knows only its class
     module = getattr(owner, "__module__", None)
+    if module is None and isinstance(thing, np.ufunc):  # SciPy's do not know theirs
+        return _home_of_ufunc(thing)
     return module if isinstance(module, str) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _home_of_ufunc(ufunc: np.ufunc) -> str | None:
+    name = global_name(ufunc, ufunc.__name__)
+    return name.module if name else None
+
+
+def global_name(thing: Any, qualname: str | None = None) -> Name | None:
+    """Search the imported modules for one that holds an object, under `qualname` or else under any name.
+
+    The module that the object claims is tried first. The others follow in the order in which their imports
+    ended, so the one that made the object comes before those that import it.
+    """
+    for home in [str(getattr(thing, "__module__", "")), *sys.modules]:
+        module = sys.modules.get(home)
+        if home == "__mp_main__" or not issubclass(type(module), types.ModuleType):
+            continue
+        for candidate in [qualname] if qualname else _names_within(module, thing):
+            if follow_name(module, candidate.split(".")) is thing and is_obtainable(Name(home, candidate)):
+                return Name(_outermost_exporter(home, candidate, thing), candidate)
+    return None
+
+
+def _names_within(module: Any, thing: Any) -> Iterator[str]:
+    """Yield the names under which a module, or a class that it defines, holds an object."""
+    for key, value in list(vars(module).items()):
+        if value is thing:
+            yield key
+        elif issubclass(type(value), type) and vars(value).get("__module__") == vars(module).get("__name__"):
+            yield from (f"{key}.{name}" for name, member in vars(value).items() if member is thing)
+
+
+def _outermost_exporter(home: str, qualname: str, thing: Any) -> str:
+    """Prefer `scipy.special` to the private `scipy.special._ufuncs`, which a later release may rename."""
+    while follow_name(sys.modules.get(parent := home.rpartition(".")[0]), qualname.split(".")) is thing:
+        home = parent
+    return home
 
 
 def name_of(thing: Any) -> Name | None:
     """Return a name that leads back to this very object, if it has one."""
+    if isinstance(thing, _OPERATOR_CLASSES):
+        return _cached_name(OPERATORS, str(thing))
     home = home_of(thing)
     if home == "__mp_main__":  # a script, as a spawned process imports it
         home = "__main__"

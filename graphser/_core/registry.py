@@ -4,12 +4,15 @@ import functools
 import importlib
 import pkgutil
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from graphser.errors import GraphserError
 
 
 class Call(NamedTuple):
@@ -35,52 +38,107 @@ class Rules:
     on_fill: tuple[Callable[[Any], None], ...]
     on_load: tuple[Callable[[Any], None], ...]
     on_change: tuple[Callable[[Any], None], ...]
+    precision: tuple[Callable[[type, str, Any, Any], Any], ...]
+    needs_attributes: bool  # a `before_save` edits them, so no other kind of state will do
 
 
 INCIDENTAL: set[Callable[..., Any]] = set()  # `on_load` rules that generated code can do without
 CONSTANTS: dict[int, tuple[str, str]] = {}  # by id: the module and name of a global that is stored by name
 CONTAINERS: set[type] = set()  # classes whose constructor keeps modules without looking into them
+REPLACED_PICKLING: set[type] = set()  # classes whose own pickle methods give way to the rules
 
 _rules: dict[str, dict[type, list[Any]]] = defaultdict(lambda: defaultdict(list))  # by kind, then by class
 _LIBRARIES = Path(__file__).parents[1] / "libraries"
 _PACKAGES_WITH_RULES = {module.name for module in pkgutil.iter_modules([str(_LIBRARIES)])} - {"rules"}
 
+ENTRY_POINT_GROUP = "graphser.rules"
+# Reading the entry points takes longer than a small load, so it waits for a package that may have one.
+_WITHOUT_ENTRY_POINT = {*sys.stdlib_module_names, "__main__", "graphser", "torch", "gpytorch", "numpy"}
+_entry_points_lock = threading.RLock()
 
-def add_rule(kind: str, classes: Iterable[type], rule: Callable[..., Any]) -> None:
+
+def register_rule(kind: str, classes: Iterable[type], rule: Callable[..., Any]) -> None:
     for cls in classes:
         _rules[kind][cls].append(rule)
     _cached_rules.cache_clear()
 
 
+def unregister_rule(kind: str, cls: type, rule: Callable[..., Any]) -> None:
+    _rules[kind][cls].remove(rule)
+    _cached_rules.cache_clear()
+
+
+def _import_rules(package: str) -> None:
+    """Import the rules for a package's classes: graphser's, and then those of its entry points."""
+    if package in _PACKAGES_WITH_RULES:
+        importlib.import_module(f"graphser.libraries.{package}")
+    if package in _WITHOUT_ENTRY_POINT:
+        return
+    with _entry_points_lock:
+        pending = _pending_entry_points()[package]
+        while pending:
+            entry_point = pending.pop(0)  # first, since its own rules may ask for the class again
+            try:
+                loaded = entry_point.load()
+                if callable(loaded):
+                    loaded()
+            except Exception as error:
+                pending.insert(0, entry_point)  # going on without its rules could give a wrong model
+                raise GraphserError(
+                    f"The rules for {package} failed to load from {entry_point.value} with {error!r}. "
+                    "Upgrade or uninstall the package that brings them."
+                ) from error
+
+
+@functools.cache
+def _pending_entry_points() -> dict[str, list[Any]]:
+    """Return the entry points that have not been loaded, by the package whose classes they are for."""
+    from importlib.metadata import entry_points
+
+    pending = defaultdict(list)
+    for entry_point in entry_points(group=ENTRY_POINT_GROUP):
+        pending[entry_point.name].append(entry_point)
+    return pending
+
+
 def _gather_rules(cls: type) -> Rules:
     """Gather the rules of a class and of its bases, those of the bases first."""
     # A library's rules are imported when one of its classes is first met, so the core depends on none.
-    for package in _PACKAGES_WITH_RULES.intersection(map(package_of, cls.__mro__)):
-        importlib.import_module(f"graphser.libraries.{package}")
+    for package in dict.fromkeys(map(package_of, reversed(cls.__mro__))):
+        _import_rules(package)
 
     def inherited(kind: str) -> tuple[Any, ...]:
         return tuple(rule for base in reversed(cls.__mro__) for rule in _rules[kind].get(base, ()))
 
     def own(kind: str, owner: type) -> Any:
-        return _rules[kind].get(owner, [None])[-1]
+        return (_rules[kind].get(owner) or [None])[-1]
 
     stored_class = cls
     for rule in inherited("stored_as"):
         stored_class = rule(stored_class)
     for_family = inherited("infer_subclasses")
+    # A subclass without a constructor of its own takes the same arguments as its base.
+    given = None
+    for base in stored_class.__mro__:
+        given = own("arguments", base)
+        if given or "__init__" in vars(base):
+            break
+    inferred = own("infer", cls) or own("infer", stored_class) or (for_family[-1] if for_family else None)
     return Rules(
         stored_class=stored_class,
-        infer=own("infer", cls) or own("infer", stored_class) or (for_family[-1] if for_family else None),
+        infer=given or inferred,
         container=stored_class in CONTAINERS,
         overrides=inherited("overrides"),
         guards=inherited("guards"),
         costs=inherited("costs"),
         reduce=own("reduce", cls),
         unwrap=inherited("unwrap"),
-        on_save=inherited("on_save"),
+        on_save=inherited("on_save") + inherited("before_save"),
         on_fill=inherited("on_fill"),
         on_load=inherited("on_load"),
         on_change=inherited("on_change"),
+        precision=inherited("precision"),
+        needs_attributes=bool(inherited("before_save")),
     )
 
 

@@ -23,6 +23,15 @@ TABLES = "_parameters", "_buffers", "_modules"
 NON_PERSISTENT = "_non_persistent_buffers_set"
 BLANK = vars(nn.Module())  # what this release of torch gives every module
 
+_OPTIMIZER_EVENTS = "step", "state_dict", "load_state_dict"
+# The tables of hooks that torch gives a module or an optimizer. Their keys are ids from one counter.
+HOOK_TABLES = frozenset(
+    [
+        *(key for key, value in BLANK.items() if type(value) is OrderedDict and key not in TABLES),
+        *(f"_optimizer_{event}_{when}_hooks" for event in _OPTIMIZER_EVENTS for when in ("pre", "post")),
+    ]
+)
+
 _NOT_MEMBERS = {*BLANK, RECORDING}
 _BLANK_CONTAINERS = [(key, type(value)) for key, value in BLANK.items() if isinstance(value, dict | set)]
 
@@ -89,18 +98,17 @@ def blank_state() -> State:
 
 def state_with_slots(obj: Any) -> State:
     """Return a shallow copy of an instance's state, in which its slots count as attributes."""
-    state = vars(obj).copy()
+    state = getattr(obj, "__dict__", {}).copy()
     cls: type = type(obj)
-    for slot in _slots(cls):
+    for slot in slots_of(cls):
         with contextlib.suppress(AttributeError):
             state[slot] = getattr(obj, slot)
     return state
 
 
 def stored_state(obj: Any) -> State:
-    """Return an instance's state as a save stores it, after the libraries' `on_save` rules."""
+    """Return an instance's state as a save stores it, after the `on_save` rules."""
     state = state_with_slots(obj)
-    state.pop("__orig_class__", None)  # what typing notes on an instance of Generic[T]
     for rule in rules_for(type(obj)).on_save:
         rule(obj, state)
     return state
@@ -110,7 +118,7 @@ def set_state(obj: Any, cls: type, state: State) -> None:
     """Give an instance this class and this state, and nothing else."""
     if type(obj) is not cls:  # parametrizing a module swaps its class
         object.__setattr__(obj, "__class__", cls)
-    for slot in _slots(cls):
+    for slot in slots_of(cls):
         with contextlib.suppress(AttributeError):
             object.__delattr__(obj, slot)
         if slot in state:
@@ -119,7 +127,7 @@ def set_state(obj: Any, cls: type, state: State) -> None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _slots(cls: type) -> list[str]:
+def slots_of(cls: type) -> list[str]:
     return copyreg._slotnames(cls) if hasattr(cls, "__slots__") else []  # type: ignore[attr-defined]
 
 
@@ -159,8 +167,10 @@ def members(state: State) -> dict[str, Place]:
 
 
 def is_hook_table(key: str, value: Any) -> bool:
-    """Tell whether an attribute is a table of hooks. Modules and optimizers name theirs alike."""
-    return type(value) is OrderedDict and "_hooks" in key and all(type(hook_id) is int for hook_id in value)
+    """Tell whether an attribute is one of torch's tables of hooks."""
+    return (
+        type(value) is OrderedDict and key in HOOK_TABLES and all(type(hook_id) is int for hook_id in value)
+    )
 
 
 def is_property(cls: type, name: str) -> bool:
@@ -243,28 +253,41 @@ def move_after(table: dict[Any, Any], key: Any, previous: Any) -> None:
         table[other] = table.pop(other)
 
 
+def reset_container(container: Any, original: Any) -> bool:
+    """Give a dict, list or set the contents of an earlier copy, and tell whether they had changed.
+
+    An unchanged one is not touched, since another thread may be reading it.
+    """
+    if len(container) == len(original) and _identities(container) == _identities(original):
+        return False
+    container.clear()
+    if isinstance(container, list):
+        container.extend(original)
+    else:
+        container.update(original)
+    return True
+
+
+def _identities(container: Any) -> Any:
+    if isinstance(container, dict):
+        return [*map(id, container), *map(id, container.values())]
+    return set(map(id, container)) if isinstance(container, set) else list(map(id, container))
+
+
 @contextlib.contextmanager
 def undoing_member_changes(modules: Iterable[Any]) -> Iterator[None]:
     """Undo what the block does to the members of these modules, but for the values in their tensors."""
     modules = list(modules)
     states = [(module, type(module), vars(module)) for module in modules]
     holders = [holder for _, _, state in states for holder in (state, *map(state.get, BLANK))]
-    contents = [(holder, holder.copy()) for holder in holders if isinstance(holder, dict)]
-    sets = [(holder, holder.copy()) for holder in holders if isinstance(holder, set)]
+    contents = [(holder, holder.copy()) for holder in holders if isinstance(holder, dict | set)]
     tensors = [tensor for module in modules for tensor in own_tensors(module)]
     flags = [(tensor, tensor.requires_grad) for tensor in tensors]
     try:
         yield
     finally:
         for holder, items in contents:
-            # An unchanged table is not touched, since another thread may be reading it.
-            if list(holder) != list(items) or any(holder[key] is not items[key] for key in items):
-                holder.clear()
-                holder.update(items)
-        for names, saved_names in sets:
-            if names != saved_names:
-                names.clear()
-                names.update(saved_names)
+            reset_container(holder, items)
         for module, cls, _ in states:
             if type(module) is not cls:
                 object.__setattr__(module, "__class__", cls)

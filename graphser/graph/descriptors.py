@@ -7,6 +7,10 @@ from graphser.graph.terms import Name, Term
 
 Origin = Literal["recorded", "inferred", "assembled"]
 ORIGINS: tuple[Origin, ...] = ("recorded", "inferred", "assembled")
+# What a node's members are: the instance's "attributes", to be set as they are; or the "members" of the
+# state that pickle would give its `__setstate__`. An "opaque" node's state lies in its reduction instead.
+StateKind = Literal["attributes", "members", "opaque"]
+STATE_KINDS: tuple[StateKind, ...] = ("attributes", "members", "opaque")
 
 
 class Fingerprint(NamedTuple):
@@ -45,7 +49,7 @@ class NodeDescriptor:
     parameters: dict[str, Term] = field(default_factory=dict, repr=False)
     buffers: dict[str, Term] = field(default_factory=dict, repr=False)
     children: dict[str, Term] = field(default_factory=dict, repr=False)
-    # What a recorded constructor made and the user then deleted or replaced.
+    # What a recorded constructor made, and the user or `__getstate__` then deleted or replaced.
     deleted: tuple[str, ...] = field(default=(), repr=False)
     # What `skip=` left out.
     skipped: tuple[str, ...] = field(default=(), repr=False)
@@ -53,12 +57,28 @@ class NodeDescriptor:
     shadowed: tuple[str, ...] = field(default=(), repr=False)
     # False for a module that was only an argument of some constructor, such as a template layer.
     held: bool = field(default=True, repr=False)
+    state_kind: StateKind = field(default="attributes", repr=False)
+    # The object entry that makes the instance, if its class asks for more than a blank one.
+    reduction: Term = field(default=None, repr=False)
+    # Those of `_parameters`, `_buffers` and `_modules` that something else holds too, and so are values.
+    shared_tables: dict[str, Term] = field(default_factory=dict, repr=False)
     # The defaults that applied to a recorded call. A load may do without any, so `terms` leaves them out.
     defaults: dict[str, Term] = field(default_factory=dict, repr=False)
 
     def terms(self) -> Term:
         """Return everything that this node refers to, as one term."""
-        return self.cls, self.args, self.kwargs, self.children, self.parameters, self.buffers, self.attributes
+        return self.cls, self.args, self.kwargs, *self.state_terms()
+
+    def state_terms(self) -> tuple[Term, ...]:
+        """Return what the model holds through this node: all that it refers to, but for its call."""
+        return (
+            self.children,
+            self.parameters,
+            self.buffers,
+            self.attributes,
+            self.reduction,
+            self.shared_tables,
+        )
 
 
 class SplitDescriptor(NodeDescriptor):

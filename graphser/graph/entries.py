@@ -12,7 +12,7 @@ Where a field is described as pairs, it is one flat tuple with keys and values i
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from graphser.graph.terms import Name, Term, ValueRef
 
@@ -43,8 +43,18 @@ def pairs_of(terms: Sequence[Term]) -> Iterator[tuple[Term, Term]]:
     return zip(terms[::2], terms[1::2])
 
 
+def without_defaults(view: Any) -> Entry:
+    """Return a view's entry, without the last fields as far as they have their defaults."""
+    fields = list(view)
+    for default in reversed(view._field_defaults.values()):
+        if type(fields[-1]) is not type(default) or fields[-1] != default:
+            break
+        fields.pop()
+    return tuple(fields)
+
+
 class TensorEntry(NamedTuple):
-    """A tensor that is sparse or quantized, is of a subclass, or has attributes or hooks."""
+    """A tensor that is sparse, quantized or nested, is of a subclass, or has attributes or hooks."""
 
     kind: str  # "tensor"
     dtype: str  # torch's name for it
@@ -55,6 +65,8 @@ class TensorEntry(NamedTuple):
     attributes: tuple[Term, ...]  # pairs
     backward_hooks: Term  # a `HooksEntry`, or None
     accumulate_hooks: Term
+    state: tuple[Term, ...] = ()  # in place of attributes, as its one item: what `__getstate__` gave
+    reduction: Term = None  # an `ObjectEntry` that makes the tensor, if its class has a `__reduce_ex__`
 
 
 class ObjectEntry(NamedTuple):
@@ -68,8 +80,10 @@ class ObjectEntry(NamedTuple):
     builder: Name
     args: Term
     state: Term  # its attributes, or what its `__setstate__` takes; None if there is nothing to set
-    items: tuple[Term, ...]  # to append
+    items: tuple[Term, ...]  # to add to a list
     pairs: tuple[Term, ...]  # to set by key
+    keywords: tuple[Term, ...] = ()  # pairs: the call's keyword arguments
+    state_setter: Term = None  # the function that takes the place of `__setstate__`, or "attributes" for none
 
 
 class InnerFunctionEntry(NamedTuple):
@@ -83,6 +97,7 @@ class InnerFunctionEntry(NamedTuple):
     keyword_defaults: Term
     wrapped: Term  # what `functools.wraps` pointed it at, or None
     attributes: tuple[Term, ...]  # pairs
+    labels: tuple[Term, ...] = ()  # pairs: "name", "qualname", "module" or "doc", if it was changed
 
 
 class HooksEntry(NamedTuple):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from graphser.graph import blocks
 from graphser.graph.blocks import Block, Source, TensorSpec
 from graphser.graph.descriptors import Fingerprint, NodeDescriptor
-from graphser.graph.entries import Entry, TensorEntry, entry_of
+from graphser.graph.entries import OBJECT_KINDS, Entry, ObjectEntry, TensorEntry, entry_of
 from graphser.graph.terms import Name, NodePointer, ParamPointer, TensorRef, Term, ValueRef, references
 
 if TYPE_CHECKING:
@@ -139,14 +139,14 @@ def within(graph: Graph, term: Term, seen: set[int] | None = None) -> Iterator[T
 
 def called_names(graph: Graph, indices: Iterable[int]) -> set[Name]:
     """Return the names that are called with a file's arguments in order to rebuild these values."""
-    names = set()
+    names: set[Name] = set()
     for index in indices:
         entry = graph.values[index]
-        if entry[0] in ("call", "new"):
+        if entry[0] in OBJECT_KINDS:
             # Not through `ObjectEntry`: an audit must also read an entry of another length.
-            builder = entry[1]
-            if type(builder) is Name:
-                names.add(builder)
+            fields = dict(zip(ObjectEntry._fields, entry))
+            called = [fields.get("state_setter"), None if entry[0] == "object" else fields.get("builder")]
+            names.update(term for term in called if type(term) is Name)
     return names
 
 

@@ -101,6 +101,14 @@ def is_dunder(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
 
 
+def is_settable(attribute: str) -> bool:
+    """Tell whether a file may set an attribute. A dunder, such as `__class__`, changes what an object is.
+
+    The exception only notes the arguments with which a generic class was called, as in `Box[int]()`.
+    """
+    return not is_dunder(attribute) or attribute == "__orig_class__"
+
+
 def references(term: Term) -> Iterator[Term]:
     """Yield the references that a term holds in place, in order. None of them is followed."""
     pending = [term]

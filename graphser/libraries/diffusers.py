@@ -1,10 +1,13 @@
 """diffusers: a model comes back by its constructor, whose arguments `@register_to_config` has noted."""
 
 import inspect
+from typing import Any
 
-from diffusers import ModelMixin
+import torch
+from diffusers import ModelMixin, SchedulerMixin
+from diffusers.hooks.group_offloading import ModuleGroup
 
-from graphser.rules import Call, infers
+from graphser.rules import Call, Unstorable, infers, on_save, precision
 
 
 @infers(ModelMixin, subclasses=True)
@@ -23,3 +26,25 @@ def call_from_config(model: ModelMixin) -> Call | None:
         key: value for key, value in config.items() if key.startswith("_") and key != "_use_default_values"
     }
     return Call((), arguments | notes)
+
+
+@precision(SchedulerMixin)
+def keep_schedule(cls: type, path: str, saved: torch.dtype, wanted: torch.dtype) -> torch.dtype:
+    """In half precision its cumulative products round to 1, and a step divides by zero."""
+    return saved
+
+
+@precision(ModelMixin)
+def keep_in_fp32(cls: Any, path: str, saved: torch.dtype, wanted: torch.dtype) -> torch.dtype | None:
+    """Keep the layers that `from_pretrained` keeps."""
+    is_listed = not set(cls._keep_in_fp32_modules or ()).isdisjoint(path.split("."))
+    return torch.float32 if is_listed and wanted.itemsize < 4 else None
+
+
+@on_save(ModuleGroup)
+def refuse_weights_on_disk(group: ModuleGroup, state: dict[str, Any]) -> None:
+    if state.get("offload_to_disk_path"):
+        raise Unstorable(
+            "the model's weights are offloaded to disk, and the file would lack them. Save before offloading",
+            skippable=False,
+        )

@@ -4,6 +4,7 @@ import functools
 import inspect
 from typing import Any
 
+from pyro.infer.autoguide import AutoGuide
 from pyro.nn import PyroModule
 from pyro.optim import PyroOptim
 from pyro.optim.adagrad_rmsprop import AdagradRMSProp
@@ -12,9 +13,10 @@ from pyro.optim.dct_adam import DCTAdam
 from pyro.poutine.messenger import _bound_partial
 
 from graphser.libraries.torch import optim
-from graphser.rules import infers, on_load, on_save, reduces, stored_as
+from graphser.rules import infers, on_load, on_save, reduces, replace_pickling, stored_as
 
 infers(AdagradRMSProp, ClippedAdam, DCTAdam)(optim.optimizer_call)
+replace_pickling(PyroModule, AutoGuide)  # which edit the live module, and drop a guide's model
 
 
 @on_save(PyroOptim)
@@ -61,6 +63,7 @@ def _is_mixed(cls: type) -> bool:
 def class_before_mixing(cls: type) -> type:
     if not _is_mixed(cls):
         return cls
+    replace_pickling(cls)
     infers(cls)(lambda module: None)  # reading a weight would draw it from its prior
     return cls.__bases__[0]
 

@@ -4,7 +4,9 @@ from typing import Any
 
 from torchmetrics import Metric
 
-from graphser.rules import on_fill, on_save
+from graphser.rules import on_fill, on_save, replace_pickling
+
+replace_pickling(Metric)
 
 
 @on_save(Metric)

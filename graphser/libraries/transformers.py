@@ -27,6 +27,7 @@ from graphser.rules import (
     on_save,
     overrides,
     package_of,
+    precision,
     replace_arguments,
 )
 
@@ -163,6 +164,20 @@ def _refuse_timm_files(config: PretrainedConfig) -> None:
         name = getattr(config, "architecture", None) or getattr(config, "backbone", None)
         if not re.fullmatch(r"[\w.]+", str(name)) or getattr(config, "model_args", None):
             raise PermissionError(f"constructing the timm model {name!r} could read a file or download one")
+
+
+@precision(PreTrainedModel)
+def keep_in_fp32(cls: Any, path: str, saved: torch.dtype, wanted: torch.dtype) -> torch.dtype | None:
+    """Keep what `from_pretrained` keeps: the layers that the class lists, and the rotary frequencies."""
+    if path.endswith("inv_freq"):
+        return saved
+    patterns: list[str] = []
+    if wanted is torch.float16:
+        patterns += getattr(cls, "_keep_in_fp32_modules", None) or ()
+    if wanted in (torch.float16, torch.bfloat16):
+        patterns += getattr(cls, "_keep_in_fp32_modules_strict", None) or ()
+    is_listed = any(re.search(pattern.replace("*", ".*"), path) for pattern in patterns)
+    return torch.float32 if is_listed else None
 
 
 @on_save(PreTrainedModel)

@@ -5,10 +5,7 @@ from typing import Any
 import torch
 
 from graphser.errors import GraphserError
-
-TENSOR_ATTRIBUTES = frozenset(
-    {"shape", "ndim", "dtype", "device", "is_cuda", "requires_grad", "data", "real", "imag", "T", "mT", "mH"}
-)
+from graphser.libraries.torch.tensor_attributes import TENSOR_ATTRIBUTES
 
 
 def identity(value: Any) -> Any:

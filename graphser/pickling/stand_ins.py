@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from graphser._core import (
     FoundCode,
-    bytecode_hash,
+    bytecode_hashes,
     enclosing_parts,
-    find_inner_function,
+    find_code,
     follow_name,
     identify_inner_function,
     name_of,
@@ -99,7 +99,10 @@ def _function_parts(value: types.FunctionType) -> Parts | None:
     """A worker of joblib's has neither a script nor its source, so the script's class is sent along."""
     try:
         if value.__globals__.get("__name__") in ("__main__", "__mp_main__"):
-            name, digest = Name("__main__", value.__code__.co_qualname), bytecode_hash(value.__code__, {})
+            name, digest = (
+                Name("__main__", value.__code__.co_qualname),
+                bytecode_hashes(value.__code__, {})[0],
+            )
             home = vars(sys.modules["__main__"]).get(name.qualname.partition(".")[0])
             _find(name, digest, home)
         else:
@@ -125,8 +128,8 @@ def _own_parts(value: Any) -> Parts:
 def _find(name: Name, digest: str, home: Any) -> FoundCode:
     parts = enclosing_parts(name.qualname)
     if name.module == "__main__":
-        return find_inner_function(follow_name(home, parts[1:]), name, digest, bytecode_hash)
-    return find_inner_function(follow_name(importlib.import_module(name.module), parts), name, digest)
+        return find_code(follow_name(home, parts[1:]), name, digest, None, bytecode_hashes)
+    return find_code(follow_name(importlib.import_module(name.module), parts), name, digest, None)
 
 
 def function(module: str, qualname: str, digest: str, home: Any, closure: Any) -> types.FunctionType:

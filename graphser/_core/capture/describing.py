@@ -145,7 +145,7 @@ class Describer(Encoder):
         except Unstorable:  # of such a value, such as a lock, only its identity is known
             return self.remember(value, f"object {id(value)}")
 
-    def refuse(self, reason: Unstorable) -> None:
+    def refuse(self, value: Any, reason: Unstorable) -> None:
         pass
 
     def skips(self, key: str, value: Any) -> bool:

@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from graphser._core.capture.argument_snapshot import ArgumentSnapshot
-from graphser._core.code.packages import is_stock_class
 from graphser._core.registry import Call, rules_for
 from graphser._core.state import RECORDING, State, descendants, members, own_tensors
+from graphser._core.trust.table import is_stock_class
+from graphser._core.values.codecs import encodes
+from graphser._core.values.encoder import Encoder
 from graphser.graph import Fingerprint
 
 REPLACED = -1  # in place of a serial number: whatever lies there now, no constructor made it
@@ -62,6 +64,11 @@ class Recording:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a pickle of the model needs neither graphser nor picklable arguments
+
+
+@encodes(Recording, direct=True)
+def encode_recording(encoder: Encoder, recording: Recording) -> None:
+    """Store None, as a pickle does, where a module's own `__getstate__` has passed its recording on."""
 
 
 def recording_of(module: Any) -> Recording | None:

@@ -3,6 +3,7 @@
 docs/internals/save.md follows an example through it.
 """
 
+import contextlib
 import enum
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -13,10 +14,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from graphser._core.backend import BACKEND
-from graphser._core.capture.problems import Problem, refusal
+from graphser._core.capture.node_state import WITH_ITEMS, NodeState, gives_own_state, node_state
+from graphser._core.capture.problems import Problem, problem_with, refusal
 from graphser._core.capture.recording import recorded_call
 from graphser._core.capture.skipping import Skipping
 from graphser._core.code.fingerprint import fingerprint_of
+from graphser._core.code.redefinition import has_same_code, successor_of
 from graphser._core.names import name_of
 from graphser._core.registry import CONSTANTS, Call, rules_for, version_of
 from graphser._core.state import (
@@ -34,9 +37,10 @@ from graphser._core.tensors.layout import Layout
 from graphser._core.trust.table import TRUSTED_NAMES
 from graphser._core.values.containers import settle_weak
 from graphser._core.values.encoder import Encoder, truncator
-from graphser._core.values.hooks import encode_hooks
-from graphser._core.values.objects import refuse_dunders
+from graphser._core.values.hooks import encode_hooks, settle_hooks
+from graphser._core.values.objects import reduction_entry, refuse_dunders
 from graphser._core.values.tensors import encode_plain
+from graphser._terminal import warn
 from graphser.errors import SaveError, Unstorable
 from graphser.graph import (
     Fingerprint,
@@ -57,6 +61,7 @@ from graphser.graph.terms import ATOMS
 # What every module has beside its tables, and the usual values, which a file leaves out.
 _BLANK_KEYS = [key for key in BLANK if key not in TABLES]
 _BLANK_VALUES = [BLANK[key] for key in _BLANK_KEYS]
+_BLANK_CONTAINERS = [key for key, value in BLANK.items() if isinstance(value, dict | set)]
 _NO_TABLES: list[dict[str, Any]] = [{}, {}, {}]  # an optimizer has none
 _ATOMS_AND_POINTERS = ATOMS | {NodePointer}
 
@@ -81,6 +86,9 @@ class Walker(Encoder):
         self._skipping = Skipping(skip)
         self._problems: list[Problem] = []
         self._class_names: dict[type, Name] = {}
+        self._gives_own_state: dict[type, bool] = {}
+        self._own_states: dict[str, NodeState] = {}  # by node, from when it is named until it is described
+        self._outdated: dict[Name, Any] = {}  # classes and functions whose names now stand for other code
         self._older_code: dict[str, Fingerprint] = {}  # for classes with an instance that still needs it
         self._shadowed: dict[tuple[type, tuple[str, ...]], tuple[str, ...]] = {}
 
@@ -98,6 +106,14 @@ class Walker(Encoder):
         # Calls come second, so that it is known which of their arguments the model still holds.
         for name in self._queue:  # it grows by the modules that only a call holds
             self._describe_call(name)
+        if self.values:  # only now is it known what else holds a part of a node
+            self._describe_sharing()
+        if self._outdated:
+            warn(
+                f"{', '.join(self._outdated)} has been defined again, with other code, since the model was "
+                "built. The file holds only its name, so a load gets the code that has the name then. "
+                "Check the loaded model's outputs."
+            )
 
         layout = Layout(self.tensors)
         return Graph(
@@ -126,7 +142,8 @@ class Walker(Encoder):
         names = {*self._class_names.values()}
         names.update(ObjectEntry(*entry).builder for entry in self.values if entry[0] == "object")
         return {
-            str(name): self._older_code.get(name) or fingerprint_of(self.named[name])
+            str(name): self._older_code.get(name)
+            or fingerprint_of(self._outdated.get(name, self.named[name]))
             for name in sorted(names - TRUSTED_NAMES)
         }
 
@@ -134,7 +151,8 @@ class Walker(Encoder):
 
     def _name_tree(self, top: Any) -> Term:
         """Name a module and all under it, as `named_modules()` would, and queue them."""
-        if self.owner is None and (unwrapped := _unwrapped(top)) is not top:
+        may_be_unwrapped = self.owner is None or isinstance(top, Optimizer)
+        if may_be_unwrapped and (unwrapped := _unwrapped(top)) is not top:
             return self.remember(top, self.memo.get(id(unwrapped)) or self._name_tree(unwrapped))
         path = join_path(*self.path)
         pending = [(path if self.owner is None else f"{self.owner}#{path}", top)]
@@ -148,13 +166,24 @@ class Walker(Encoder):
             self.objects[name] = obj
             self.memo[id(obj)] = NodePointer(name)
             self._queue.append(name)
-            if table := vars(obj).get("_modules"):
+            if table := self._state_with_children(name, obj).get("_modules"):
                 prefix = f"{name}." if name else ""
                 children = [(prefix + key, child) for key, child in table.items() if child is not None]
                 if self._skipping:
                     children = [each for each in children if not self._skipping.leaves_out(*each)]
                 pending += reversed(children)
         return self.memo[id(top)]
+
+    def _state_with_children(self, name: str, obj: Any) -> State:
+        """Ask a node for its state now, since a `__getstate__` may leave children out."""
+        cls = type(obj)
+        if cls not in self._gives_own_state:
+            self._gives_own_state[cls] = gives_own_state(cls)
+        if self._gives_own_state[cls]:
+            with contextlib.suppress(Unstorable):  # a rule refuses it, and does so again when it is described
+                self._own_states[name] = node_state(obj)
+                return self._own_states[name].members
+        return vars(obj)
 
     def _class_name(self, cls: type) -> Name:
         if cls not in self._class_names:
@@ -166,6 +195,11 @@ class Walker(Encoder):
             self._class_names[cls] = self.name(cls)
         return self._class_names[cls]
 
+    def _name_of_nearest(self, cls: type) -> Name:
+        """Name the class of a node that a reduction makes. If it has no name, a base will do."""
+        named = next(base for base in cls.__mro__ if self.live or name_of(base) or successor_of(base))
+        return self._class_names.setdefault(named, self.name(named))
+
     # Describing states.
 
     def _describe_states(self) -> None:
@@ -176,7 +210,7 @@ class Walker(Encoder):
                 self.nodes[name] = self._describe_state(name, self.objects[name])
             except Unstorable as error:
                 self.nodes[name] = NodeDescriptor(Name("", ""))
-                self._problems.append(Problem(name, [], str(error)))
+                self._problems.append(Problem(name, [], str(error), skippable=False))
         while self.weak:  # only now is it known whether their targets are stored
             ref, target, owner, path = self.weak.pop()
             try:
@@ -185,10 +219,17 @@ class Walker(Encoder):
                 self._problems.append(Problem(owner, path, str(error)))
 
     def _describe_state(self, name: str, obj: Any) -> NodeDescriptor:
-        cls = self._class_name(rules_for(type(obj)).stored_class)
+        own_state = self._own_states.pop(name, None)
+        state_kind, attributes, reduction = own_state or ("members", stored_state(obj), None)
+        stored_class = rules_for(type(obj)).stored_class
+        cls = self._class_name(stored_class) if reduction is None else self._name_of_nearest(stored_class)
         is_mere_argument = self.only_held  # it was first met in a call, whose new tensors get no values
-        node = descriptor_class(cls)(cls, held=not is_mere_argument)
-        attributes = stored_state(obj)
+        node = descriptor_class(cls)(cls, held=not is_mere_argument, state_kind=state_kind)
+        if reduction is not None:
+            self._encode_hook_tables(obj, reduction.state)
+            node.reduction = reduction_entry(self, obj, reduction)
+            if state_kind == "opaque":
+                return node
         if recording := attributes.pop(RECORDING, None):
             node.deleted = recording.deleted(attributes)
             if recording.fingerprint:
@@ -216,6 +257,12 @@ class Walker(Encoder):
         if (parameters or buffers) and "#" not in name and not self.chosen:
             self._name_tensors(name, node, vars(obj).get(NON_PERSISTENT, ()))
         return node
+
+    def _encode_hook_tables(self, obj: Any, state: Any) -> None:
+        """Store a node's tables of hooks as such, before they are met within an opaque state."""
+        for key, table in state.items() if isinstance(state, dict) else ():
+            if table is vars(obj).get(key) and is_hook_table(key, table):
+                encode_hooks(self, table, key)
 
     def _remove_skipped(self, holders: list[dict[str, Any]]) -> tuple[str, ...]:
         skipped = []
@@ -276,17 +323,44 @@ class Walker(Encoder):
         layout, data, *_ = TensorEntry(*entry).data
         return data if layout == "strided" else None
 
+    def _describe_sharing(self) -> None:
+        """Note the parts of each node that are also stored as values, so that a load shares them again."""
+        for ref in self.hook_tables:
+            settle_hooks(self, ref)
+        memo = self.memo
+        for name, node in self.nodes.items():
+            obj = self.objects[name]
+            if node.state_kind == "opaque":
+                parameters = obj.named_parameters() if isinstance(obj, nn.Module) else ()
+                node.parameters = {path: memo[id(each)] for path, each in parameters if id(each) in memo}
+                continue
+            state = vars(obj)
+            for key in _BLANK_CONTAINERS:
+                if id(container := state.get(key)) not in memo:
+                    continue
+                if key in TABLES:
+                    node.shared_tables[key] = memo[id(container)]
+                elif not container:  # any other is among the attributes, unless it was left out
+                    node.attributes.setdefault(key, memo[id(container)])
+
     # Describing calls.
 
     def _describe_call(self, name: str) -> None:
         """Give a node its recorded call, or else the inferred one, or else none."""
         obj = self.objects[name]
         node = self.nodes[name]
+        if node.reduction is not None and not self._can_be_constructed(node, obj):
+            return
         call = recorded_call(obj) if RECORDING in vars(obj) else None
         if call is not None and self._try_call(name, call, "recorded", only_held=True):
             self._describe_defaults(node, call, vars(obj)[RECORDING].defaults)
         elif (call := _inferred_call(obj)) is not None:
             self._try_call(name, call, "inferred", only_held=not node.held or bool(node.skipped))
+
+    def _can_be_constructed(self, node: NodeDescriptor, obj: Any) -> bool:
+        """Tell whether a load could compare a node that a reduction makes with what a constructor makes."""
+        is_blankable = not isinstance(obj, WITH_ITEMS)
+        return node.state_kind == "members" and self.named[node.cls] is type(obj) and is_blankable
 
     def _try_call(self, name: str, call: Call, origin: Origin, *, only_held: bool) -> bool:
         """Store a call, or forget it with all that it brought in if an argument cannot be stored.
@@ -299,7 +373,9 @@ class Walker(Encoder):
             if _ATOMS_AND_POINTERS.issuperset(map(type, args)):
                 node.args, node.kwargs, node.origin = args, call.kwargs, origin
                 return True
-        forget = truncator([*self.tables(), self.objects, self.nodes, self._queue, self._class_names])
+        forget = truncator(
+            [*self.tables(), self.objects, self.nodes, self._queue, self._class_names, self._outdated]
+        )
         self.owner = name
         self.only_held = only_held
         args = self.argument(tuple(call.args), "args")
@@ -339,8 +415,20 @@ class Walker(Encoder):
             return name
         return None
 
-    def refuse(self, reason: Unstorable) -> None:
-        self._problems.append(Problem(self.owner, [*self.path], str(reason)))
+    def name_of_replaced(self, thing: Any) -> Name:
+        successor = successor_of(thing)
+        name = None if successor is None else name_of(successor)
+        if name is None:
+            raise Unstorable(
+                f"{getattr(thing, '__qualname__', thing)} cannot be imported by its name. Define it at the "
+                "top level of a module"
+            )
+        if not has_same_code(thing, successor):
+            self._outdated[name] = thing
+        return name
+
+    def refuse(self, value: Any, reason: Unstorable) -> None:
+        self._problems.append(problem_with(value, reason, self.owner, [*self.path], self.holders))
 
     def skips(self, key: str, value: Any) -> bool:
         if not self._skipping:
@@ -377,5 +465,7 @@ def _inferred_call(obj: Any) -> Call | None:
     infer = rules_for(type(obj)).infer
     try:
         return infer(obj) if infer else None
+    except SaveError:  # a mistake in a rule of the user's
+        raise
     except Exception:  # the user may have deleted or replaced anything that the rule reads
         return None

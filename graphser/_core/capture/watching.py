@@ -14,9 +14,9 @@ from torch import nn
 from graphser._core.calls import applied_defaults
 from graphser._core.capture.argument_snapshot import ArgumentSnapshot
 from graphser._core.capture.recording import set_call
-from graphser._core.code.packages import is_stock_class
 from graphser._core.names import InitWrapper
 from graphser._core.registry import Call
+from graphser._core.trust.table import is_stock_class
 
 Listener = Callable[[Any], None]
 

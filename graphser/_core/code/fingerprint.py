@@ -31,13 +31,18 @@ class Reach(NamedTuple):
 
 
 def fingerprint_of(cls: type) -> Fingerprint:
-    digests = sorted({_summary(code).digest for code in reach_of(cls).code})
+    digests = sorted(set(map(code_digest, reach_of(cls).code)))
     assignments = assignments_of(cls)
     return Fingerprint(
         digest=xxh3_64_hexdigest(" ".join(digests).encode()),
         possible=tuple(sorted(assignments.possible)),
         certain=tuple(sorted(assignments.certain)),
     )
+
+
+def code_digest(code: types.CodeType) -> str:
+    """Return a digest of what a function's code says, whatever its layout."""
+    return _summary(code).digest
 
 
 def reach_of(cls: type) -> Reach:

@@ -6,14 +6,9 @@ import types
 from typing import Any
 
 from graphser._core.registry import package_of
-from graphser._core.trust.table import TRUSTED_NAMES
+from graphser._core.trust.table import is_stock_class
 
 _LIBRARY_FOLDER = re.compile(r"[/\\](site|dist)-packages[/\\]")
-
-
-def is_stock_class(cls: type) -> bool:
-    """Tell whether a class is in the default table."""
-    return f"{cls.__module__}.{cls.__qualname__}" in TRUSTED_NAMES
 
 
 def stock_packages(cls: type) -> set[str]:

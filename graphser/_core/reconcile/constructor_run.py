@@ -20,7 +20,7 @@ from graphser._core.reconcile.sandbox import Sandbox, meta_shapes
 from graphser._core.reconcile.survey import Reason, Survey, without_call
 from graphser._core.reconcile.writes import TensorWrites
 from graphser._core.registry import Call, rules_for
-from graphser._core.restore.assemble import fill
+from graphser._core.restore.filling import fill
 from graphser._core.restore.plan import Plan
 from graphser._core.restore.recordings import saved_defaults
 from graphser._core.state import State, blank_state, modules_in, set_state, undoing_member_changes
@@ -220,6 +220,8 @@ class ConstructorRun:
         plan = self.plan
         is_taken = id(child) in self._paired or name in self.instances or name in self.modules
         if is_taken or not isinstance(child, nn.Module) or not plan.graph.nodes[name].held:
+            return False
+        if plan.graph.nodes[name].state_kind == "opaque":  # it has no members to compare
             return False
         if name in plan.overrides or not plan.is_of_class(name, child):
             return False

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from graphser._core.reconcile.survey import names_missing_code
 from graphser._core.restore.plan import Plan
 from graphser._core.state import hook_name
-from graphser._core.values.source_hash import source_hash
+from graphser._core.values.source_hash import source_hashes
 from graphser.graph import Name, Term
 from graphser.graph.entries import OBJECT_KINDS, HooksEntry, InnerFunctionEntry, ObjectEntry, entry_of
 
@@ -46,8 +46,8 @@ def unsaved_hooks(
 
 def _labels(hook: Any) -> list[str]:
     """List the labels that a live hook may be saved under, the most telling first."""
-    digest = source_hash(hook.__code__, hook.__globals__) if type(hook) is types.FunctionType else None
-    return [*filter(None, [digest]), hook_name(hook), type(hook).__name__]
+    digests = source_hashes(hook.__code__, hook.__globals__) if type(hook) is types.FunctionType else ()
+    return [*digests, hook_name(hook), type(hook).__name__]
 
 
 def _saved_label(plan: Plan, term: Term) -> str | None:

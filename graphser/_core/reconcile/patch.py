@@ -1,5 +1,6 @@
 """Step 5 of a load: apply what was kept of the constructors' work to the assembled model."""
 
+import contextlib
 import functools
 import operator
 import weakref
@@ -12,7 +13,7 @@ from graphser._core.capture.argument_snapshot import is_plain_object
 from graphser._core.reconcile.additions import is_skipped
 from graphser._core.reconcile.merging import Merger
 from graphser._core.restore.assemble import Assembly
-from graphser._core.restore.construction import Construction, ConstructorPatch, TensorSettings
+from graphser._core.restore.construction import Construction, ConstructorPatch, MemberOf, TensorSettings
 from graphser._core.state import (
     TABLES,
     Member,
@@ -78,10 +79,13 @@ class _Patcher:
             saved_place = saved_places.get(member)
             if member in patch.replaced:
                 place: Place | None = self._replace_member(name, member, patch, saved_place, dtype)
-            elif member in patch.added:
+            elif member in patch.added and saved_place is None:
                 place = self._add_member(name, member, patch.added[member], dtype)
             else:
                 place = saved_place
+                if member in patch.added:  # `__setstate__` has supplied it, so it is no news
+                    with contextlib.suppress(ValueError):
+                        self._made.findings.added.remove(MemberOf(name, member))
             if place and place.table:
                 if place != saved_place or member in patch.moved:
                     move_after(state[place.table], place.key, last_keys.get(place.table))

@@ -12,12 +12,12 @@ from torch.overrides import TorchFunctionMode
 from xxhash import xxh3_64_intdigest
 
 from graphser._core.code.fingerprint import reach_of
-from graphser._core.code.packages import is_stock_class
 from graphser._core.expansion import check_expansion_limit
 from graphser._core.reconcile.budget import FACTORIES, Budget, dense_size, flat_arguments
 from graphser._core.reconcile.writes import TensorWrites, storage_of
 from graphser._core.registry import Call, rules_for
 from graphser._core.state import descendants, objects_in
+from graphser._core.trust.table import is_stock_class
 from graphser.graph import Graph
 from graphser.graph.blocks import META
 from graphser.graph.terms import ATOMS

@@ -104,6 +104,11 @@ def _check_overridable(plan: Plan, name: str) -> None:
             f"override: {name!r} is an optimizer, whose settings change as it runs. "
             "Load it as it is, and set them in its param_groups."
         )
+    if plan.graph.nodes[name].state_kind == "opaque":
+        raise RestoreError(
+            f"override: the node {name!r} was saved by the pickle methods of {cls.__name__}, whose state "
+            "does not show its members. Build the new module, and copy the weights into it."
+        )
     # A library's rule may be newer than the file, and then it can read the call off the attributes.
     can_infer = rules_for(cls).infer is not None and not plan.is_stock(name)
     if plan.graph.nodes[name].origin == "assembled" and not can_infer:
@@ -153,7 +158,7 @@ def _missing_code(plan: Plan) -> set[Term]:
 def _is_gone(plan: Plan, function: InnerFunctionEntry) -> bool:
     """Tell whether the installed code lacks an inner function, or has another source for it."""
     try:
-        find_inner_function(plan.names.resolve_enclosing(function.name), function.name, function.digest)
+        find_inner_function(plan.names.resolve_enclosing(function.name), function)
     except Unresolved:
         return True
     return False

@@ -1,22 +1,33 @@
 """Step 4 of a load: give every node an instance and its saved state. This alone gives the saved model."""
 
 import contextlib
+import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from graphser._core.registry import rules_for
 from graphser._core.restore.construction import Construction
 from graphser._core.restore.fallbacks import decode_with_fallback
 from graphser._core.restore.fill_order import attributes_that_wait, dependencies_first
+from graphser._core.restore.filling import (
+    UnresolvedAttribute,
+    apply_reduction,
+    complete,
+    fill,
+    reduced_instance,
+    set_members,
+)
 from graphser._core.restore.plan import Plan
-from graphser._core.state import BLANK, State, blank_state, join_path, set_state
+from graphser._core.restore.precision import dtypes_by_rule
+from graphser._core.state import BLANK, join_path
 from graphser._core.tensors.store import TensorStore
 from graphser._core.values.decoder import Decoder
+from graphser._core.values.reducing import own_pickle_methods
 from graphser.errors import Unresolved
-from graphser.graph import NodeDescriptor
-from graphser.graph.terms import ATOMS
+from graphser.graph import TensorRef
+from graphser.graph.graph import owned
 
 
 class Assembly:
@@ -24,33 +35,42 @@ class Assembly:
 
     def __init__(self, plan: Plan, made: Construction) -> None:
         self.plan = plan
-        self.tensors = TensorStore(plan.graph, plan.placement, source=made.source, to_refill=made.tensors)
+        placement = plan.placement
+        if placement.dtype is not None:
+            placement = dataclasses.replace(placement, dtypes_by_rule=dtypes_by_rule(plan))
+        self.tensors = TensorStore(plan.graph, placement, source=made.source, to_refill=made.tensors)
         self.decoder = Decoder(plan.graph, plan.names, self.tensors, self.instance)
-        # Every instance exists before any is filled, so nodes may refer to each other in a circle.
+        # Every blank instance exists before any is filled, so nodes may refer to each other in a circle.
+        nodes = plan.graph.nodes
         self.instances = {
-            name: object.__new__(plan.class_of(name)) for name in plan.held if name not in made.instances
+            name: object.__new__(plan.class_of(name))
+            for name in plan.held
+            if name not in made.instances and nodes[name].reduction is None
         }
         self.instances.update(made.instances)
 
     def instance(self, name: str) -> Any:
-        """Return a node's instance. One that only a recorded call holds is assembled on demand."""
-        if name not in self.instances:
-            cls = self.plan.class_of(name)
-            obj = self.instances[name] = object.__new__(cls)
+        """Return a node's instance. One that a reduction makes, or only a call holds, comes on demand."""
+        if name in self.instances:
+            return self.instances[name]
+        node = self.plan.graph.nodes[name]
+        cls = self.plan.class_of(name)
+        obj = object.__new__(cls) if node.reduction is None else reduced_instance(node, self.decoder)
+        self.instances[name] = obj
+        if not node.held:
             try:
-                self.decoder.nested(
-                    lambda node: fill(obj, cls, node, self.decoder), self.plan.graph.nodes[name]
-                )
+                self.decoder.nested(lambda node: fill(obj, cls, node, self.decoder), node)
             except Unresolved:
                 del self.instances[name]
                 raise
-        return self.instances[name]
+        return obj
 
 
 def assemble(plan: Plan, made: Construction) -> Assembly:
     """Read the tensors, once, and fill every node."""
     model = Assembly(plan, made)
     model.tensors.read(plan.part.blocks)
+    nodes = plan.graph.nodes
 
     # A helper object may look into the modules that it holds while it is rebuilt. So attributes with
     # such helpers wait for a second pass, which fills a module before whatever refers to it.
@@ -58,59 +78,68 @@ def assemble(plan: Plan, made: Construction) -> Assembly:
     for name, patch in made.patches.items():
         if patch.fallbacks:
             waiting[name] = list(dict.fromkeys([*waiting.get(name, ()), *patch.fallbacks]))
+
+    # So may a `__setstate__`, and a reduction. A node that a reduction makes does not even exist before its
+    # turn, so then all the work is left to the second pass.
+    with_own_methods = {cls for cls in plan.classes if own_pickle_methods(plan.classes[cls])}
+    has_reductions = len(model.instances) < len(plan.held) or any(
+        nodes[each].reduction is not None for each in made.instances
+    )
+    needs_order = waiting or with_own_methods or has_reductions
     name = ""
     try:
-        for name in reversed(plan.held):
-            _fill_node(model, name, waiting.get(name, ()))
-        for name in dependencies_first(plan.graph, plan.held, waiting):
+        for name in () if has_reductions else reversed(plan.held):
+            _set_members(model, name, waiting.get(name, ()))
+        for name in dependencies_first(plan.graph, plan.held) if needs_order else reversed(plan.held):
+            node = nodes[name]
+            obj = model.instance(name)
+            before = {}
+            if has_reductions:
+                before = apply_reduction(obj, node, model.decoder)
+                _set_members(model, name, waiting.get(name, ()))
             if name in waiting:
                 _fill_waiting(model, made, name, waiting[name])
-            obj = model.instances[name]
-            for rule in rules_for(type(obj)).on_fill:
-                rule(obj)
+            complete(obj, node, before, has_reductions or node.cls in with_own_methods)
+            if node.state_kind == "opaque":
+                _join_opaque(model, name)
     except Exception as error:
         error.add_note(f"at the node {name!r}")
         raise
     return model
 
 
-def fill(obj: Any, cls: type, node: NodeDescriptor, decoder: Decoder) -> None:
-    """Give an instance its saved state in one go, as is enough for a constructor's argument."""
-    state = _tables(node, cls, decoder)
-    state.update(zip(node.attributes, decoder.each(node.attributes.values())))
-    set_state(obj, cls, state)
-    for rule in rules_for(cls).on_fill:
-        rule(obj)
-
-
-def _tables(node: NodeDescriptor, cls: type, decoder: Decoder) -> State:
-    """Return a new state with a node's parameters, buffers and children."""
-    if not issubclass(cls, nn.Module):  # an optimizer
-        return {}
-    state = blank_state()
-    decode = decoder.decode
-    if node.parameters:
-        state["_parameters"] = {key: decode(term) for key, term in node.parameters.items()}
-    if node.buffers:
-        state["_buffers"] = {key: decode(term) for key, term in node.buffers.items()}
-    if node.children:
-        state["_modules"] = {key: decode(term) for key, term in node.children.items()}
-    return state
-
-
-def _fill_node(model: Assembly, name: str, waiting: Collection[str]) -> None:
+def _set_members(model: Assembly, name: str, waiting: Collection[str]) -> None:
     node = model.plan.graph.nodes[name]
-    cls = model.plan.classes[node.cls]
-    state = _tables(node, cls, model.decoder)
-    for key, term in node.attributes.items():
-        if type(term) in ATOMS:
-            state[key] = term
-        elif key not in waiting:
-            try:
-                state[key] = model.decoder.decode(term)
-            except Unresolved as error:
-                raise _no_replacement(name, key, error) from error
-    set_state(model.instances[name], cls, state)
+    try:
+        set_members(model.instances[name], model.plan.classes[node.cls], node, model.decoder, waiting)
+    except UnresolvedAttribute as error:
+        raise _no_replacement(name, error.key, error) from error
+
+
+def _join_opaque(model: Assembly, name: str) -> None:
+    """Fit a module that has made its own parameters into the load.
+
+    They follow `device=` and `dtype=`. And where they equal the saved ones they take their place, so that
+    an optimizer in the file trains this module.
+    """
+    module = model.instances[name]
+    if not isinstance(module, nn.Module):
+        return
+    graph = model.plan.graph
+    placement = model.plan.placement
+    if placement.moves:
+        module.to(placement.device, placement.dtype)
+    own = dict(module.named_parameters(remove_duplicate=False))
+    for path, term in graph.nodes[name].parameters.items():
+        ref = owned(graph, term)
+        decoded: dict[int, Any] = model.tensors.made if type(ref) is TensorRef else model.decoder.memo
+        if path in own and ref not in decoded and _have_same_values(own[path], model.decoder.decode(ref)):
+            decoded[ref] = own[path]
+
+
+def _have_same_values(first: Tensor, second: Tensor) -> bool:
+    is_comparable = first.dtype == second.dtype and first.shape == second.shape and not second.is_meta
+    return is_comparable and torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
 
 
 def _fill_waiting(model: Assembly, made: Construction, name: str, keys: list[str]) -> None:

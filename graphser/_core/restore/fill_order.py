@@ -3,7 +3,7 @@
 A *helper* is any object that is rebuilt by its own code: its `__reduce__` or its `__setstate__`.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from graphser.graph import Graph, NodePointer, Term, ValueRef
 from graphser.graph.entries import OBJECT_KINDS
@@ -45,24 +45,23 @@ class _Search:
         return False
 
 
-def dependencies_first(graph: Graph, nodes: list[str], waiting: dict[str, list[str]]) -> Iterable[str]:
+def dependencies_first(graph: Graph, nodes: list[str]) -> list[str]:
     """Order nodes so that each follows its children and what its attributes lead to.
 
-    In a circle, the node that was reached first comes last, as with pickle.
+    In a circle, the node that was reached first comes last, as with pickle. Opaque nodes come as early as
+    they can, since other nodes are to get the parameters that those make.
     """
-    if not waiting:
-        return reversed(nodes)
 
     def leads_to(reference: Term) -> Iterator[Term]:
         if type(reference) is ValueRef:
             return references(graph.values[reference])
-        node = graph.nodes[reference.target_id]
-        return references([node.children, node.attributes])
+        return references(graph.nodes[reference.target_id].state_terms())
 
+    starts = sorted(nodes, key=lambda name: graph.nodes[name].state_kind != "opaque")
     order = []
     seen = set()
     # A depth-first search with a stack of its own, since modules may be nested to any depth.
-    stack: list[tuple[Term, Iterator[Term]]] = [(None, map(NodePointer, nodes))]
+    stack: list[tuple[Term, Iterator[Term]]] = [(None, map(NodePointer, starts))]
     while stack:
         current, remaining = stack[-1]
         for reference in remaining:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from graphser._core.capture.describing import same_value
-from graphser._core.code.packages import is_stock_class
 from graphser._core.expansion import check_expansion_limit, check_fully_stored, is_flat
 from graphser._core.registry import rules_for
 from graphser._core.restore.assemble import Assembly
@@ -13,6 +12,7 @@ from graphser._core.restore.changed_names import note_changed_names
 from graphser._core.restore.construction import Construction
 from graphser._core.restore.recordings import restore_recordings
 from graphser._core.state import BLANK, join_path
+from graphser._core.trust.table import is_stock_class
 from graphser.errors import RestoreError
 
 _RULES_OF_EVERY_MODULE = rules_for(nn.Module).on_load
@@ -33,9 +33,8 @@ def finish(model: Assembly, made: Construction) -> Restored:
     _set_properties(model, made)
     root = model.decoder.decode(plan.part.root)
     restore_recordings(model, made)
-    for name in reversed(plan.held):
-        _run_on_load_rules(model.instances[name])
-    for obj in model.decoder.objects:
+    nodes = [model.instances[name] for name in reversed(plan.held)]
+    for obj in {id(each): each for each in nodes + model.decoder.objects}.values():  # a reduced node is both
         _run_on_load_rules(obj)
     if plan.overrides:
         _run_on_change_rules(model)

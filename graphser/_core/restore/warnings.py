@@ -1,7 +1,5 @@
 """The warnings of a load: at most one about changed code, and one about `override=`."""
 
-import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -10,7 +8,7 @@ from graphser._core.restore.audit import base_packages, packages_of_other_releas
 from graphser._core.restore.construction import Construction, Findings, MemberOf
 from graphser._core.restore.plan import Plan
 from graphser._core.state import join_path
-from graphser._terminal import printable
+from graphser._terminal import warn
 
 _HOW_TO_RECORD = "build models inside `with graphser.GraphManager():`"
 
@@ -23,7 +21,7 @@ def issue_warnings(plan: Plan, made: Construction) -> None:
     about_override = list(_about_override(plan, made.findings))
     for sentences in (about_code, about_override):
         if sentences:
-            warnings.warn("\n".join(map(printable, sentences)), stacklevel=_callers_level())
+            warn(*sentences)
 
 
 def _about_members(plan: Plan, findings: Findings) -> Iterator[str]:
@@ -116,13 +114,3 @@ def _listed(plan: Plan, found: list[MemberOf]) -> str:
     return ", ".join(
         first + (f" (and {len(rest)} like it)" if rest else "") for first, *rest in alike.values()
     )
-
-
-def _callers_level() -> int:
-    """Return the `stacklevel` of the first frame outside graphser."""
-    frame = sys._getframe(1)
-    level = 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("graphser."):
-        frame = frame.f_back
-        level += 1
-    return level

@@ -22,3 +22,7 @@ class Form(NamedTuple):
     skipped: tuple[str, ...]
     shadowed: tuple[str, ...]
     held: bool
+    # Format 1 has none of the following.
+    state_kind: int = 0  # an index into `STATE_KINDS`
+    reduction: Term = None
+    shared_tables: dict[str, Term] | None = None

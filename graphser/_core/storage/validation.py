@@ -14,9 +14,10 @@ from graphser._core.storage.forms import Form
 from graphser.errors import FormatError
 from graphser.graph import Graph, Name, NodePointer, ParamPointer, TensorRef, ValueRef, View, limits
 from graphser.graph.blocks import STAND_IN
+from graphser.graph.descriptors import STATE_KINDS
 from graphser.graph.entries import TensorEntry
 from graphser.graph.graph import within
-from graphser.graph.terms import ATOMS, is_dunder, references
+from graphser.graph.terms import ATOMS, is_settable, references
 
 _CHILD_TYPES = {NodePointer, type(None)}
 _TENSOR_TYPES = {TensorRef, ValueRef, ParamPointer, type(None)}
@@ -85,8 +86,14 @@ def _validate_form(form: Form) -> None:
     ]
     require(_all_of_type(str, [*keys, *form.kwargs, *(form.deleted or ())]), "a member's name is not text")
     if "__" in " ".join(keys):  # one search spares nearly every form a call for each key
-        require(not any(map(is_dunder, keys)), "it sets a dunder attribute")
+        require(all(map(is_settable, keys)), "it sets a dunder attribute")
     require(_MEMBER_TABLES.isdisjoint(form.attributes), "an attribute takes the place of a node's members")
+    require(form.state_kind in (0, 1, 2), "a node has an unknown kind of state")
+    needs_reduction = STATE_KINDS[form.state_kind] == "opaque" or form.reduction is not None
+    require(type(form.reduction) is ValueRef or not needs_reduction, "a node's reduction is missing")
+    if form.shared_tables is not None:
+        are_tables = type(form.shared_tables) is dict and _MEMBER_TABLES.issuperset(form.shared_tables)
+        require(are_tables, "a node shares something that is not a table")
 
 
 def validate(
@@ -140,7 +147,7 @@ def _validate_members(graph: Graph) -> None:
 def _validate_held(graph: Graph) -> None:
     """Check that the model holds no node that is marked as a mere argument, since those are checked less."""
     held = [node for node in graph.nodes.values() if node.held]
-    states = [(node.children, node.parameters, node.buffers, node.attributes) for node in held]
+    states = [node.state_terms() for node in held]
     for term in within(graph, (graph.root, states)):
         if type(term) is NodePointer and not graph.nodes[term.target_id].held:
             raise malformed(f"the model holds {term.target_id!r}, which is marked as a mere argument")
@@ -161,6 +168,7 @@ def _validate_tensors(graph: Graph) -> None:
                 type(tensor.shape) is tuple
                 and type(tensor.requires_grad) is bool
                 and type(tensor.data) is tuple
+                and len(tensor.data) > 0
             )
             # It has no strides of its own, so its shape is checked in their place too.
             as_view = View(tensor.dtype, tensor.shape, tensor.shape, 0)

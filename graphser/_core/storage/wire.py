@@ -17,7 +17,7 @@ from graphser._core.storage.forms import Form
 from graphser._core.storage.validation import malformed, require, validate, validate_fields, validate_nesting
 from graphser.errors import FormatError, GraphserError
 from graphser.graph import Block, Fingerprint, Graph, NodeDescriptor, Source, TensorSpec, View
-from graphser.graph.descriptors import ORIGINS, descriptor_class
+from graphser.graph.descriptors import ORIGINS, STATE_KINDS, descriptor_class
 from graphser.graph.terms import ATOMS, Name, NodePointer, ParamPointer, TensorRef, Term, ValueRef
 
 # The codes of the extension types.
@@ -123,6 +123,9 @@ def _split_into_forms(graph: Graph, packer: msgpack.Packer) -> tuple[list[Any], 
                 [*node.skipped],
                 [*node.shadowed],
                 node.held,
+                STATE_KINDS.index(node.state_kind),
+                node.reduction,
+                node.shared_tables or None,
             ]
         )
         if node.defaults:
@@ -202,7 +205,7 @@ def _unpack(data: bytes, blocks: list[Block], source: Source) -> Graph:
         list_hook=_unmarked,
     )
     validate_nesting(fields)
-    forms = [Form._make(stored) for stored in fields["forms"]]
+    forms = [Form(*stored) for stored in fields["forms"]]
     validate_fields(fields, forms, len(data))
     nodes = _unpack_nodes(fields, forms)
     tensors = _unpack_tensors(fields)
@@ -250,7 +253,9 @@ def _descriptor(form: Form, args: tuple[Term, ...], members: tuple[Term, ...]) -
 
     This runs for every node, so it passes arguments by position and spares empty tables their `zip`.
     """
-    cls, origin, kwargs, attributes, parameters, buffers, children, deleted, skipped, shadowed, held = form
+    cls, origin, kwargs, attributes, parameters, buffers, children, deleted, skipped, shadowed, held = form[
+        :11
+    ]
     if type(args) is not tuple or len(members) != len(parameters) + len(buffers) + len(children):
         raise malformed("a node does not fit its form")
     return descriptor_class(cls)(
@@ -266,6 +271,9 @@ def _descriptor(form: Form, args: tuple[Term, ...], members: tuple[Term, ...]) -
         skipped,
         shadowed,
         held,
+        STATE_KINDS[form.state_kind],
+        form.reduction,
+        form.shared_tables or {},
     )
 
 

@@ -1,6 +1,6 @@
 """Where loaded tensors go, and which dtype they get."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,17 +18,18 @@ class Placement:
     device: torch.device = CPU
     dtype: torch.dtype | None = None
     mmap: bool = False
+    dtypes_by_rule: dict[int, torch.dtype] = field(default_factory=dict)  # by tensor, in place of `dtype`
 
     def device_for(self, saved: torch.device) -> torch.device:
         """Return the device that takes the place of a saved one. The meta device stays."""
         return saved if saved.type == "meta" else self.device
 
-    def of(self, dtype: torch.dtype, flags: int) -> tuple[torch.device, torch.dtype]:
+    def of(self, ref: int, dtype: torch.dtype, flags: int) -> tuple[torch.device, torch.dtype]:
         """Return the device and dtype for a stored tensor."""
         if flags & PINNED:
             return CPU, dtype
         if self.dtype is not None and dtype.is_floating_point:
-            return self.device, self.dtype
+            return self.device, self.dtypes_by_rule.get(ref, self.dtype)
         return self.device, dtype
 
     @property

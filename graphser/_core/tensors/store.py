@@ -105,7 +105,7 @@ class TensorStore:
         else:
             data = self._without_values(block, view)
         if self.placement.moves and block != STAND_IN:
-            device, dtype = self.placement.of(data.dtype, flags)
+            device, dtype = self.placement.of(ref, data.dtype, flags)
             data = _moved(data, data.device if block == META else device, dtype)
         tensor = Tensor._make_subclass(
             Parameter if flags & PARAMETER else Tensor, data, bool(flags & REQUIRES_GRAD)
@@ -146,11 +146,11 @@ class TensorStore:
     def _choose_conversions(self) -> dict[int, _Destination]:
         """Convert a block as it is read if all its tensors agree. Otherwise each is converted by itself."""
         wishes: dict[int, set[_Destination]] = {}
-        for index, flags, view in self.graph.tensors:
+        for ref, (index, flags, view) in enumerate(self.graph.tensors):
             if index >= 0:
                 stored = self._stored(index).dtype
                 viewed = dtype_named(view.dtype) if view else stored
-                device, wanted = self.placement.of(viewed, flags)
+                device, wanted = self.placement.of(ref, viewed, flags)
                 wishes.setdefault(index, set()).add(
                     _Destination(device, wanted if viewed == stored else stored)
                 )

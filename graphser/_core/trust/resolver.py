@@ -5,7 +5,7 @@ import importlib
 import sys
 import types
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from graphser._core.expansion import check_expansion_limit
 from graphser._core.names import MISSING, enclosing_parts, follow_name, is_obtainable
@@ -22,6 +22,11 @@ NEVER = Grants(
         *("torch.serialization", "torch.storage._load_from_bytes"),
     ]
 )
+
+
+def is_never_loaded(name: str) -> bool:
+    """Tell whether a name is refused whatever is trusted. A save asks this too."""
+    return name not in TRUSTED_NAMES and NEVER.covers(name)
 
 
 class Resolver:
@@ -43,7 +48,7 @@ class Resolver:
                 raise RestoreError(f"rename: the file does not name {old!r}. {suggest(old, sorted(names))}")
         used = {self.renamed(name) for name in names if not self.is_live(name)}
         to_call = {self.renamed(name) for name in called if not self.is_live(name)}
-        if refused := sorted(name for name in used - TRUSTED_NAMES if NEVER.covers(name)):
+        if refused := sorted(filter(is_never_loaded, used - TRUSTED_NAMES)):
             message = f"The file names {', '.join(refused)}. graphser never unpickles or runs text."
             raise UntrustedError(message, names=refused)
         if missing := [name for name in untrusted(used, to_call) if not self._grants.covers(name)]:
@@ -98,7 +103,7 @@ class Resolver:
         return self.resolve(name)
 
     def resolve_enclosing(self, name: Name) -> Any:
-        """Resolve the function or class in which an inner function is defined."""
+        """Resolve the function, class or module in which an inner function is defined."""
         if self.is_live(name):
             return self._live[name]
         new = self.renamed(name)
@@ -106,14 +111,14 @@ class Resolver:
             raise UntrustedError(f"The file names {new}, but may not import a dunder module.", names=[new])
         return self._find(name, enclosing_parts(new.qualname))
 
-    def check_call(self, name: Name, args: Any) -> None:
+    def check_call(self, name: Name, args: Any, keywords: dict[Any, Any]) -> None:
         """Check the arguments of a call. The default table's callables get plain data, and nothing vast."""
         if type(args) is not tuple:
             raise FormatError(f"The file calls {name} with arguments that are not a tuple.")
         if self.is_stock(name):
             check_expansion_limit(args, f"an argument of {name}")
             is_text_fraction = name == "fractions.Fraction" and {*map(type, args)} - {int}  # "1e999999999"
-            if is_text_fraction or any(map(callable, args)):
+            if keywords or is_text_fraction or any(map(callable, args)):
                 raise FormatError(f"The file calls {name} with arguments that no saved value has.")
 
     def _find(self, saved: Name, parts: list[str]) -> Any:
@@ -123,12 +128,17 @@ class Resolver:
         if not is_stock and (NEVER.covers(name) or not self._grants.covers(name)):
             raise self._untrusted([name])
         found = self._look_up(saved, parts)
+        if not parts and found is not MISSING:  # the module in which a lambda stands at the top level
+            return found
         if found is MISSING or isinstance(found, types.ModuleType):
             class_exists = len(parts) > 1 and isinstance(self._look_up(saved, parts[:1]), type)
             raise _not_found(saved, name, f"{name.module} has no {'.'.join(parts)}", class_exists)
         if is_stock:
             return found
-        home = defining_name(found.fget if isinstance(found, property) else found)
+        is_inert = type(found) is object or isinstance(
+            found, TypeVar
+        )  # and its class says nothing of its home
+        home = name if is_inert else defining_name(found.fget if isinstance(found, property) else found)
         if NEVER.covers(home) or not (name in self._grants.names or self._grants.covers(home)):
             raise UntrustedError(
                 f"The file names {name}, which {name.module} only imports: it is {home}. "
@@ -144,7 +154,7 @@ class Resolver:
             given = self._grants.objects.get(".".join([name.module, *parts[:count]]))
             if given is not None and (count == len(parts) or isinstance(given, type)):
                 return follow_name(given, parts[count:])
-        if parts and (found := follow_name(sys.modules.get(name.module), parts)) is not MISSING:
+        if (found := follow_name(sys.modules.get(name.module, MISSING), parts)) is not MISSING:
             return found
         try:
             return follow_name(importlib.import_module(name.module), parts)

@@ -9,7 +9,7 @@ Most types need no codec, since `objects.py` stores any object by its `__reduce_
 | the type | needs |
 |---|---|
 | saves, but takes `trust=`, and is harmless whatever it is given | a line in `trust/table/` |
-| is a library's, and its `__reduce__` is missing or wrong | a `reduces` rule in `graphser/libraries/` |
+| is a library's, and its `__reduce__` is missing or wrong | a rule: see `graphser/rules.py` |
 | is Python's, NumPy's or torch's, and cannot be rebuilt safely by a name | a codec here |
 
 To add a codec, write its two functions in the module of its family:
@@ -30,13 +30,33 @@ To add a codec, write its two functions in the module of its family:
 
 A new kind also needs:
 
-- a new file in tests/compat/fixtures/format-1 that holds it (see format_one.py there; old files never change)
+- a new file in tests/compat/fixtures that holds it (old files never change)
 - its name in the table of kinds in docs/file-format.md
 - an import below, if it has a new module, since importing is what registers a codec
 
 Once released, a kind's fields are part of the format. To change them, add another kind.
 """
 
-from graphser._core.values import arrays, containers, functions, generators, hooks, objects, scalars, tensors
+from graphser._core.values import (
+    annotations,
+    arrays,
+    containers,
+    functions,
+    generators,
+    hooks,
+    objects,
+    scalars,
+    tensors,
+)
 
-__all__ = ["arrays", "containers", "functions", "generators", "hooks", "objects", "scalars", "tensors"]
+__all__ = [
+    "annotations",
+    "arrays",
+    "containers",
+    "functions",
+    "generators",
+    "hooks",
+    "objects",
+    "scalars",
+    "tensors",
+]

@@ -5,6 +5,7 @@ Their contents are stored as tensors, which are pinned so that `dtype=` and `dev
 
 import math
 import operator
+import types
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,14 @@ from graphser._core.expansion import check_expansion_limit
 from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
 from graphser._core.values.encoder import Encoder
-from graphser._core.values.tensors import add_tensor
+from graphser._core.values.tensor_data import add_tensor
 from graphser.errors import FormatError, Unstorable
 from graphser.graph import Term
 from graphser.graph.blocks import PINNED
 from graphser.graph.entries import Entry
 
 _MOST_BYTES_IN_PLACE = 1024  # more go to a block, to keep the header small
+_LARGEST_LISTED_ITEM = 4096  # bytes, which a load allocates however short the stored item is
 _DTYPES_OF_TORCH = set(
     map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"])
 )
@@ -62,8 +64,9 @@ def decode_dtype(decoder: Decoder, description: Term) -> np.dtype[Any]:
 def _describe(encoder: Encoder, dtype: np.dtype[Any]) -> Term:
     """Return the term for a dtype's description, as in a .npy file, if that gives the same dtype again."""
     description: Any = dtype.descr if dtype.names else dtype.str
-    is_variable_string = dtype.kind == "T"
-    if is_variable_string or dtype.metadata or npy.descr_to_dtype(description) != dtype:
+    if dtype.kind == "T":  # variable strings, whose `str` is no description
+        description = "T"
+    if dtype.metadata or npy.descr_to_dtype(description) != dtype:
         raise Unstorable(f"the NumPy dtype {dtype} is not supported. Convert it with astype")
     return encoder.encode(description)
 
@@ -84,23 +87,82 @@ def decode_scalar(decoder: Decoder, description: Term, contents: bytes) -> np.ge
 
 @encodes(np.ndarray)
 def encode_array(encoder: Encoder, array: np.ndarray) -> Entry:
-    """Store an array item by item if it holds objects, as a tensor if torch can, and else as raw bytes."""
+    """Store an array item by item if it holds objects, and else as a tensor that looks at the same memory.
+
+    So it keeps its strides, and whatever it shares with other arrays and tensors stays shared.
+    """
     dtype = array.dtype
     writable = array.flags.writeable
     if dtype.kind == "O":
         return "objects", array.shape, *encoder.each(array.flat)
-    if dtype.hasobject:
-        raise Unstorable(f"an array of {dtype} is not supported. Convert it with astype(object)")
-    if dtype in _DTYPES_OF_TORCH:  # as a tensor it keeps its strides, and its memory stays shared
-        tensor = torch.from_numpy(array if _torch_can_view(array) else array.copy("K"))
-        return "array", add_tensor(encoder, tensor, PINNED), writable
-    contents = _add_bytes(encoder, array.tobytes())
-    return "records", contents, writable, _describe(encoder, dtype), array.shape
+    if dtype.hasobject:  # its items lie elsewhere: it holds records with objects, or variable strings
+        if dtype.itemsize > _LARGEST_LISTED_ITEM:
+            raise Unstorable(
+                "its records hold objects beside long fields. Keep those in an array of their own"
+            )
+        return "listed", _describe(encoder, dtype), array.shape, *encoder.each(array.reshape(-1).tolist())
+    if not array.nbytes and dtype not in _DTYPES_OF_TORCH:
+        return "records", _add_bytes(encoder, b""), writable, _describe(encoder, dtype), array.shape
+
+    reversed_axes = tuple(axis for axis, step in enumerate(array.strides) if step < 0)
+    forward = np.flip(array, reversed_axes) if reversed_axes else array
+    if dtype in _DTYPES_OF_TORCH and _has_whole_steps(forward):
+        contents = add_tensor(encoder, _as_tensor(forward), PINNED)
+        return (
+            ("view", contents, writable, reversed_axes, None)
+            if reversed_axes
+            else ("array", contents, writable)
+        )
+    description = _describe(encoder, dtype)
+    as_bytes = forward[..., np.newaxis].view(np.uint8)  # with a last axis for the bytes of an item
+    contents = encoder.tensors.add(_as_tensor(as_bytes), PINNED, only_held=False)
+    return "view", contents, writable, reversed_axes, description
 
 
-def _torch_can_view(array: np.ndarray) -> bool:
-    whole_forward_steps = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
-    return array.flags.writeable and array.flags.aligned and whole_forward_steps
+def _has_whole_steps(array: np.ndarray) -> bool:
+    return array.flags.aligned and all(step % array.itemsize == 0 for step in array.strides)
+
+
+def _as_tensor(array: np.ndarray) -> torch.Tensor:
+    """View an array as a tensor. torch takes only writable memory, and a save only reads it."""
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False), "strides": array.strides}
+    return torch.from_numpy(np.asarray(types.SimpleNamespace(__array_interface__=interface, base=array)))
+
+
+@decodes("view")
+def decode_view(
+    decoder: Decoder, contents: Term, writable: bool, reversed_axes: tuple[int, ...], description: Term
+) -> np.ndarray:
+    array = _as_array(decoder.decode(contents))
+    if description is not None:
+        array = array.view(_dtype_of_raw_bytes(decoder, description))[..., 0]
+    if reversed_axes:
+        array = np.flip(array, reversed_axes)
+    if not writable:
+        array.flags.writeable = False
+    return array
+
+
+def _dtype_of_raw_bytes(decoder: Decoder, description: Term) -> np.dtype[Any]:
+    dtype = decode_dtype(decoder, description)
+    if dtype.hasobject:  # the bytes would be taken for pointers
+        raise FormatError("The file gives raw bytes for an array of objects.")
+    return dtype
+
+
+@decodes("listed")
+def decode_listed(decoder: Decoder, description: Term, shape: tuple[int, ...], *items: Term) -> np.ndarray:
+    dtype = decode_dtype(decoder, description)
+    values = decoder.each(items)
+    check_expansion_limit(values, "the items of an array")
+    if dtype.itemsize > _LARGEST_LISTED_ITEM:
+        raise FormatError("The file holds records with objects that are far larger than what it stores.")
+    array = np.empty(len(values), dtype)
+    for index, value in enumerate(values):
+        array[index] = value
+    return array.reshape(shape)
 
 
 @decodes("array")
@@ -115,10 +177,7 @@ def decode_array(decoder: Decoder, contents: Term, writable: bool) -> np.ndarray
 def decode_records(
     decoder: Decoder, contents: Term, writable: bool, description: Term, shape: Any
 ) -> np.ndarray:
-    dtype = decode_dtype(decoder, description)
-    if dtype.hasobject:  # the bytes would be taken for pointers
-        raise FormatError("The file gives raw bytes for an array of objects.")
-    array = np.ndarray(shape, dtype, _read_bytes(decoder, contents))
+    array = np.ndarray(shape, _dtype_of_raw_bytes(decoder, description), _read_bytes(decoder, contents))
     if not writable:
         array.flags.writeable = False
     return array

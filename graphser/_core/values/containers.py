@@ -10,7 +10,8 @@ from graphser._core.expansion import hashable
 from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
 from graphser._core.values.encoder import Encoder, PendingWeakRef
-from graphser._core.values.objects import set_attributes
+from graphser._core.values.hooks import reserve_ids
+from graphser._core.values.objects import refuse_dunders, set_attributes
 from graphser.errors import Unstorable
 from graphser.graph import Term
 from graphser.graph.entries import Entry
@@ -37,7 +38,7 @@ def decode_tuple(decoder: Decoder, *items: Term) -> tuple[Any, ...]:
 def encode_dict(encoder: Encoder, value: dict[Any, Any]) -> Entry:
     if not value:  # as most tables of a module are
         return ("dict",)
-    return "dict", *encoder.entries(value)
+    return "dict", *encoder.entries(value.items())
 
 
 @decodes("dict")
@@ -48,14 +49,17 @@ def decode_dict(decoder: Decoder, *items: Term) -> dict[Any, Any]:
 @encodes(OrderedDict)
 def encode_ordered(encoder: Encoder, value: OrderedDict[Any, Any]) -> Entry:
     if vars(value):  # a state_dict has `_metadata`
+        refuse_dunders(vars(value))
         attributes = encoder.encode(dict(vars(value)), 0)
-        return "attributed", attributes, *encoder.entries(value)
-    return "ordered", *encoder.entries(value)
+        return "attributed", attributes, *encoder.entries(value.items())
+    return "ordered", *encoder.entries(value.items())
 
 
 @decodes("ordered")
 def decode_ordered(decoder: Decoder, *items: Term) -> OrderedDict[Any, Any]:
-    return _filled(decoder, OrderedDict(), items)
+    value = _filled(decoder, OrderedDict(), items)
+    reserve_ids(value)
+    return value
 
 
 @decodes("attributed")
@@ -67,7 +71,7 @@ def decode_attributed(decoder: Decoder, attributes: Term, *items: Term) -> Order
 
 @encodes(defaultdict)
 def encode_defaultdict(encoder: Encoder, value: defaultdict[Any, Any]) -> Entry:
-    return "defaultdict", encoder.encode(value.default_factory), *encoder.entries(value)
+    return "defaultdict", encoder.encode(value.default_factory), *encoder.entries(value.items())
 
 
 @decodes("defaultdict")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from graphser._core.expansion import hashable
+from graphser._core.names import MISSING
 from graphser._core.tensors.store import TensorStore
 from graphser._core.trust.resolver import Resolver
 from graphser._core.values.codecs import DECODERS
@@ -81,6 +82,14 @@ class Decoder:
         """Announce the value being decoded before it is filled, so that it may hold itself."""
         self.memo[self._in_progress[-1]] = value
         return value
+
+    def remembered(self) -> Any:
+        """Return what has been announced for the entry being decoded, or `MISSING`."""
+        return self.memo.get(self._in_progress[-1], MISSING)
+
+    def is_decoding_again(self) -> bool:
+        """Tell whether the entry being decoded was reached through itself."""
+        return self._in_progress.count(self._in_progress[-1]) > 1
 
     def device(self, saved: torch.device) -> torch.device:
         """Return the device that takes the place of a saved one in this load."""

@@ -1,11 +1,15 @@
 """Turns live values into terms, keeping identity, and knowing the path to the value in hand."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from graphser._core.names import name_of
 from graphser._core.tensors.table import TensorTable
+from graphser._core.trust.resolver import is_never_loaded
 from graphser._core.values.codecs import codec_for
 from graphser._core.values.stack import LEVELS_PER_STACK, on_fresh_stack
 from graphser.errors import Unstorable
@@ -19,6 +23,8 @@ _IN_PLACE_IN_STATE = frozenset({tuple})
 _IN_PLACE_IN_ARGUMENTS = frozenset({tuple, list, dict, OrderedDict})
 # Below so many levels a container is copied only once: sharing that doubles at each level would never end.
 _FREELY_COPIED_LEVELS = 4
+# A load makes these empty and then fills them, as it does a plain object. So a circle may lead through them.
+_FILLED_LATER = frozenset({list, dict, OrderedDict, defaultdict, deque, set, types.CellType})
 
 
 class Key(str):
@@ -34,11 +40,18 @@ class PendingWeakRef(NamedTuple):
     path: list[object]
 
 
+@dataclass
+class Building:
+    """An object whose `__reduce__` arguments are being encoded."""
+
+    met_again: bool = False  # among those arguments
+
+
 class Encoder:
     """The tables of one save, and the methods with which codecs encode what their values hold.
 
-    A subclass adds nodes and what the libraries' rules say, through `special`, `prepare`,
-    `skips` and `refuse`.
+    A subclass adds nodes and what the libraries' rules say, through the methods that are
+    left to it below.
     """
 
     def __init__(self, *, live: bool) -> None:
@@ -53,13 +66,15 @@ class Encoder:
         self.memo: dict[int, Term] = {}  # by the id of a value
         self.alive: list[Any] = []  # so that no id in the memo is used again
         self.hook_numbers: dict[int, int] = {}  # by the id that torch gave a hook
+        self.hook_tables: list[ValueRef] = []  # entries that have turned out to be tables of hooks
         self.weak: list[PendingWeakRef] = []
         self._copied_deep: dict[int, Any] = {}  # by id: containers below `_FREELY_COPIED_LEVELS`
 
         # Where the walk is.
         self.owner: str | None = None  # the node being described
         self.path: list[object] = []  # from there to the value in hand
-        self.building: set[int] = set()  # ids of the objects whose `__reduce__` arguments are being encoded
+        self.holders: list[Any] = []  # the values whose entries are being made, the innermost last
+        self._building: dict[int, Building] = {}  # by the id of the object
         self.only_held = False  # a tensor whose memory the model does not hold becomes a stand-in
         self._next_stack_at = LEVELS_PER_STACK  # the length of the path at which a fresh stack is due
 
@@ -93,17 +108,15 @@ class Encoder:
             terms += [self.encode(key, step), self.encode(value, step)]
         return terms
 
-    def entries(self, mapping: Mapping[Any, Any]) -> list[Term]:
+    def entries(self, items: Iterable[tuple[Any, Any]]) -> list[Term]:
         """As `pairs`, for attributes and dicts, from which `skip=` may leave some out."""
         terms = []
-        for position, (key, value) in enumerate(mapping.items()):
-            step: object
-            if type(key) is str:
-                if self.skips(key, value):
-                    continue
+        for position, (key, value) in enumerate(items):
+            step: object = position
+            if type(key) in (str, int):
                 step = Key(key)
-            else:
-                step = key if type(key) is int else position
+                if self.skips(step, value):
+                    continue
             terms += [self.encode(key, step), self.encode(value, step)]
         return terms
 
@@ -111,14 +124,28 @@ class Encoder:
         """Return the name of a class or function, and note that the graph uses it."""
         name = name_of(thing)
         if name is not None:
-            self.named[name] = thing
-            return name
+            return self.use_name(name, thing)
         if self.live:
             return self.alias(thing)
-        raise Unstorable(
-            f"{getattr(thing, '__qualname__', thing)} cannot be imported by its name. Define it at the "
-            "top level of a module; if it has been defined again since, build the model anew"
-        )
+        return self.use_name(self.name_of_replaced(thing), thing)
+
+    def use_name(self, name: Name, thing: Any) -> Name:
+        """Note that the graph uses a name, unless no load would accept it."""
+        if name not in self.named:
+            if not self.live and is_never_loaded(name):
+                raise Unstorable(f"it is {name}, and a file may name nothing that unpickles or runs text")
+            self.named[name] = thing
+        return name
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[Building]:
+        """Mark the block that encodes the arguments from which a load makes the present entry's value."""
+        value = self.holders[-1]
+        self._building[id(value)] = Building()
+        try:
+            yield self._building[id(value)]
+        finally:
+            del self._building[id(value)]
 
     def alias(self, thing: Any) -> Name:
         """Make up a name, which only this process can resolve."""
@@ -133,11 +160,14 @@ class Encoder:
         """
         ref = self.remember(value, ValueRef(len(self.values)))
         self.values.append(("unfinished",))
+        self.holders.append(value)
         try:
             self.values[ref] = encode(self, value)
         except Unstorable:
             del self.memo[id(value)]  # so that it is refused again wherever else it is held
             raise
+        finally:
+            self.holders.pop()
         return ref
 
     def remember(self, value: Any, term: Term) -> Term:
@@ -148,12 +178,17 @@ class Encoder:
 
     def tables(self) -> list[Any]:
         """Return the lists and dicts that grow as values are encoded, for `truncator`."""
-        return [self.values, self.weak, self.named, self.memo, self.hook_numbers, *self.tensors.tables()]
+        own = [self.values, self.weak, self.named, self.memo, self.hook_numbers, self.hook_tables]
+        return own + self.tensors.tables()
 
     # What a subclass supplies.
 
     def special(self, value: Any) -> Term | None:
         """Return the term of a value that no codec handles: a node, or a library's constant."""
+        raise NotImplementedError
+
+    def name_of_replaced(self, thing: Any) -> Name:
+        """Return the name of a class or function that has been defined again since, or refuse it."""
         raise NotImplementedError
 
     def prepare(self, obj: Any, state: dict[str, Any]) -> dict[str, Any]:
@@ -164,7 +199,7 @@ class Encoder:
         """Tell whether `skip=` leaves out this attribute or item of the value in hand."""
         raise NotImplementedError
 
-    def refuse(self, reason: Unstorable) -> None:
+    def refuse(self, value: Any, reason: Unstorable) -> None:
         """Note that the value in hand cannot be stored. The walk goes on, to find the others."""
         raise NotImplementedError
 
@@ -201,21 +236,33 @@ class Encoder:
         One that cannot be stored is reported to `refuse`, and gets the term None.
         """
         known = self.memo.get(id(value))
-        if known is not None and id(value) not in self.building:
+        if known is not None and id(value) not in self._building:
             return known
         path = self.path
         path.append(step)
         try:
             if known is not None:
-                raise Unstorable("it holds itself among the arguments that its __reduce__ gives")
+                self._close_circle(value)
+                return known
             if len(path) < self._next_stack_at:
                 return self._dispatch(value)
             return self._dispatch_on_fresh_stack(value)
         except Unstorable as error:
-            self.refuse(error)
+            self.refuse(value, error)
             return None
         finally:
             path.pop()
+
+    def _close_circle(self, value: Any) -> None:
+        """Accept an object among its own arguments only by way of a value that a load can fill later."""
+        for holder in reversed(self.holders):
+            if holder is value:
+                break
+            is_made = codec_for(type(holder)) is codec_for(object) and id(holder) not in self._building
+            if is_made or type(holder) in _FILLED_LATER:
+                self._building[id(value)].met_again = True
+                return
+        raise Unstorable("it holds itself among the arguments that its __reduce__ gives")
 
     def _dispatch_on_fresh_stack(self, value: Any) -> Term:
         """Go on where Python's stack would soon be full. The limit on nesting is checked only here."""

@@ -5,25 +5,46 @@ import types
 from typing import Any
 
 from graphser._core.names import follow_name, name_of
+from graphser._core.values.annotations import encode_word, is_word
 from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
 from graphser._core.values.encoder import Encoder
 from graphser._core.values.inner_functions import find_inner_function, identify_inner_function
 from graphser._core.values.objects import set_attributes
-from graphser.errors import FormatError, Unresolved, Unstorable
+from graphser.errors import FormatError, Unstorable
 from graphser.graph import Name, Term
-from graphser.graph.entries import Entry, InnerFunctionEntry
+from graphser.graph.entries import Entry, InnerFunctionEntry, pairs_of
 from graphser.graph.terms import is_dunder
+
+# What a function is called. Of all dunder attributes a file sets only these, only to text, and only on a
+# function or partial that it has made itself.
+_LABELS = {"name": "__name__", "qualname": "__qualname__", "module": "__module__", "doc": "__doc__"}
 
 
 @encodes(type, types.MethodDescriptorType, subclasses=True, direct=True)
 def encode_class(encoder: Encoder, value: Any) -> Term:
-    return encoder.name(value)
+    return encoder.entry(value, encode_word) if is_word(value) else encoder.name(value)
 
 
 @encodes(types.FunctionType, direct=True)
 def encode_function(encoder: Encoder, value: types.FunctionType) -> Term:
-    return encoder.name(value) if name_of(value) else encoder.entry(value, encode_inner)
+    if name_of(value):
+        return encoder.name(value)
+    if (original := uncompiled(value)) is not value:  # a file never causes compiling
+        return encoder.encode(original)
+    if "<" not in value.__code__.co_qualname and not encoder.live:  # it had a name, and has lost it
+        return encoder.name(value)
+    return encoder.entry(value, encode_inner)
+
+
+def uncompiled(function: Any) -> Any:
+    """Return what `torch.compile` was given, or else the function itself.
+
+    `functools.wraps` copies the marks of a compiled function to any wrapper, so the id is checked too.
+    """
+    while getattr(function, "__dict__", {}).get("_torchdynamo_wrapper_id") == id(function):
+        function = function._torchdynamo_orig_callable
+    return function
 
 
 def encode_inner(encoder: Encoder, function: types.FunctionType) -> Entry:
@@ -37,25 +58,20 @@ def encode_inner(encoder: Encoder, function: types.FunctionType) -> Entry:
     cells = zip(function.__code__.co_freevars, function.__closure__ or ())
     closure = tuple(encoder.pairs(cells))
     defaults, keyword_defaults = encoder.each([function.__defaults__, function.__kwdefaults__])
-    wrapped, attributes = _encode_decoration(encoder, function)
-    entry = InnerFunctionEntry(
-        "inner", name, digest, closure, defaults, keyword_defaults, wrapped, attributes
-    )
-    return tuple(entry)
+    decoration = _encode_decoration(encoder, function)
+    return "inner", name, digest, closure, defaults, keyword_defaults, *decoration
 
 
 @decodes("inner")
 def decode_inner(decoder: Decoder, *fields: Term) -> Any:
     entry = InnerFunctionEntry("inner", *fields)
     enclosing = decoder.names.resolve_enclosing(entry.name)
-    code, namespace = find_inner_function(enclosing, entry.name, entry.digest)
+    code, namespace = find_inner_function(enclosing, entry)
     cells = dict(decoder.pairs(entry.closure))
-    if cells.keys() != set(code.co_freevars):
-        raise Unresolved(f"{entry.name} now uses other variables than when it was saved.")
     closure = tuple(cells[variable] for variable in code.co_freevars)
     function = decoder.remember(types.FunctionType(code, namespace, closure=closure))
     function.__defaults__, function.__kwdefaults__ = decoder.each([entry.defaults, entry.keyword_defaults])
-    return _decorate(decoder, function, entry.wrapped, entry.attributes)
+    return _decorate(decoder, function, entry.wrapped, entry.attributes, entry.labels)
 
 
 @encodes(types.CellType)
@@ -139,14 +155,35 @@ def decode_partial(decoder: Decoder, function: Term, args: Term, keywords: Any, 
     return _decorate(decoder, decoder.remember(value), *decoration)
 
 
-def _encode_decoration(encoder: Encoder, function: Any) -> tuple[Term, tuple[Term, ...]]:
-    """Return what `functools.wraps` pointed a function at, and its own attributes as pairs."""
+def _encode_decoration(encoder: Encoder, function: Any) -> tuple[Term, ...]:
+    """Return what `functools.wraps` pointed a function at, its own attributes, and any changed labels."""
     attributes = vars(function)
+    wrapped = attributes.get("__wrapped__")
     own = [(key, value) for key, value in attributes.items() if not is_dunder(key)]
-    return encoder.encode(attributes.get("__wrapped__")), tuple(encoder.pairs(own))
+    terms = encoder.encode(wrapped), tuple(encoder.pairs(own))
+    labels = _changed_labels(function, wrapped)
+    return (*terms, tuple(encoder.pairs(labels.items()))) if labels else terms
 
 
-def _decorate(decoder: Decoder, function: Any, wrapped: Term, attributes: Any) -> Any:
+def _changed_labels(function: Any, wrapped: Any) -> dict[str, str | None]:
+    """Find the labels that differ from those which a load would give the function anyway."""
+    if isinstance(function, functools.partial):
+        plain: Any = functools.partial(function.func)
+    else:
+        plain = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    if wrapped is not None:
+        functools.update_wrapper(plain, wrapped, updated=())
+    changed = {}
+    for label, attribute in _LABELS.items():
+        text = getattr(function, attribute, None)
+        if text != getattr(plain, attribute, None):
+            if type(text) not in (str, types.NoneType):
+                raise Unstorable(f"its {attribute} is not text")
+            changed[label] = text
+    return changed
+
+
+def _decorate(decoder: Decoder, function: Any, wrapped: Term, attributes: Any, labels: Any = ()) -> Any:
     """Give a function what `_encode_decoration` has stored, and return it."""
     if wrapped is not None:
         original = decoder.decode(wrapped)
@@ -154,4 +191,8 @@ def _decorate(decoder: Decoder, function: Any, wrapped: Term, attributes: Any) -
             raise FormatError("The file wraps something that is not a function.")
         functools.update_wrapper(function, original, updated=())
     set_attributes(function, dict(decoder.pairs(attributes)))
+    for label, text in pairs_of(labels):
+        if label not in _LABELS or type(text) not in (str, types.NoneType):
+            raise FormatError("The file labels a function with something that is not text.")
+        setattr(function, _LABELS[label], text)
     return function

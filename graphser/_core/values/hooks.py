@@ -13,17 +13,20 @@ from torch.utils.hooks import RemovableHandle
 from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
 from graphser._core.values.encoder import Encoder
-from graphser.graph import Term
+from graphser.graph import Term, ValueRef
 from graphser.graph.entries import Entry
 
 Table = dict[int, Any]
+
+_HIGHEST_LIKELY_ID = 2**31
 
 
 def encode_hooks(encoder: Encoder, table: Table | None, step: str | None) -> Term:
     """Return the term for a table of hooks, which is None for an empty one."""
     if not table:
         return None
-    if id(table) in encoder.memo:
+    if id(table) in encoder.memo:  # it may have been met under another name, as a plain dict
+        encoder.hook_tables.append(encoder.memo[id(table)])
         return encoder.memo[id(table)]
     encoder.path.append(step)
     try:
@@ -35,6 +38,14 @@ def encode_hooks(encoder: Encoder, table: Table | None, step: str | None) -> Ter
 def _encode_table(encoder: Encoder, table: Table) -> Entry:
     numbers = tuple([_number(encoder, hook_id) for hook_id in table])
     return "hooks", numbers, *encoder.each(table.values())
+
+
+def settle_hooks(encoder: Encoder, ref: ValueRef) -> None:
+    """Make an entry a table of hooks, if it was stored as a dict before it was known to be one."""
+    kind, *terms = encoder.values[ref]
+    if kind == "ordered":
+        numbers = tuple(_number(encoder, hook_id) for hook_id in terms[::2])
+        encoder.values[ref] = "hooks", numbers, *terms[1::2]
 
 
 @decodes("hooks")
@@ -89,3 +100,13 @@ def fresh_id(decoder: Decoder, number: int) -> int:
     if number not in decoder.hook_ids:
         decoder.hook_ids[number] = RemovableHandle(OrderedDict()).id
     return decoder.hook_ids[number]
+
+
+def reserve_ids(table: dict[Any, Any]) -> None:
+    """Keep torch from drawing an id that is a key of this dict, in case a library keeps hooks in it.
+
+    Its keys stay as they are, since they may as well be the numbers of layers.
+    """
+    for key, value in table.items():
+        if type(key) is int and RemovableHandle.next_id <= key < _HIGHEST_LIKELY_ID and callable(value):
+            RemovableHandle.next_id = key + 1

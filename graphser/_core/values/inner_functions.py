@@ -1,19 +1,21 @@
 """Finds a lambda or inner function again: by what encloses it, and by a hash of its own source.
 
-Its code is a constant of the code of the function that encloses it, which has a name. All lambdas in one
-function share their qualified name, so the hash picks among them, and also tells when one has been edited.
+Its code is a constant of the code of the function or module that encloses it, which has a name. All lambdas
+there share their qualified name, so the hash picks among them, and also tells when one has been edited.
 """
 
+import gc
 import inspect
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from graphser._core.names import MISSING, enclosing_parts, follow_name
-from graphser._core.values.source_hash import source_hash
+from graphser._core.values.source_hash import module_code, source_hashes
 from graphser.errors import Unresolved, Unstorable
 from graphser.graph import Name
+from graphser.graph.entries import InnerFunctionEntry
 
 FoundCode = tuple[types.CodeType, dict[str, Any]]  # the code, and the globals to run it with
 
@@ -24,52 +26,87 @@ def identify_inner_function(function: types.FunctionType) -> tuple[Name, str]:
     module = function.__globals__.get("__name__", "")
     # A spawned process imports the script as `__mp_main__`.
     name = Name("__main__" if module == "__mp_main__" else module, code.co_qualname)
-    parts = enclosing_parts(code.co_qualname)
-    if not parts:
-        raise Unstorable("it is a lambda at the top level of a script. Use a named function, made with def")
     enclosing = MISSING
-    if module in sys.modules and "<" in name:
-        enclosing = follow_name(sys.modules[module], parts)
-    if not any(candidate is code for candidate, _ in _candidates(enclosing, name)):
-        raise Unstorable(
-            f"the function {name} cannot be found again by its name. Use a named function at the top level "
-            "of a module; if it has been defined again since, build the model anew"
-        )
-    digest = source_hash(code, function.__globals__)
-    if digest is None:
+    if module in sys.modules:
+        enclosing = follow_name(sys.modules[module], enclosing_parts(code.co_qualname))
+    candidates = [candidate for candidate, _ in _candidates(enclosing, name)]
+    if not candidates:
+        raise _not_found_again(name)
+    digests = source_hashes(code, function.__globals__)
+    if not digests:
         raise Unstorable(
             f"the source of {name} cannot be read, or has changed since it was imported. "
             "Use a named function at the top level of a module"
         )
-    return name, digest
+    if not any(candidate is code for candidate in candidates):
+        try:  # what encloses it has been defined or compiled again, so equal code has to do
+            find_code(enclosing, name, digests[0], code.co_freevars)
+        except Unresolved:
+            raise _not_found_again(name) from None
+    return name, digests[0]
 
 
-def find_inner_function(
-    enclosing: Any, name: Name, digest: str | None, hashed: Any = source_hash
-) -> FoundCode:
-    """Return the installed code with this name and hash, and its globals.
+def _not_found_again(name: Name) -> Unstorable:
+    return Unstorable(
+        f"the function {name} cannot be found again by its name. Use a named function at the top level "
+        "of a module; if it has been changed since, build the model anew"
+    )
 
-    `hashed` is the function that made the hash. For a name that `rebuild` has made up, there is no hash,
-    and `enclosing` is the function itself.
+
+def find_inner_function(enclosing: Any, entry: InnerFunctionEntry) -> FoundCode:
+    """Return the installed code for a stored inner function, and its globals.
+
+    For a name that `rebuild` has made up, there is no hash, and `enclosing` is the function itself.
     """
-    if digest is None and name.module == "<live>":
+    if entry.digest is None and entry.name.module == "<live>":
         return enclosing.__code__, enclosing.__globals__
+    variables = entry.closure[::2]
+    return find_code(enclosing, entry.name, entry.digest, variables)
+
+
+def find_code(
+    enclosing: Any,
+    name: Name,
+    digest: str | None,
+    variables: Collection[str] | None,
+    hashed: Any = source_hashes,
+) -> FoundCode:
+    """Return the installed code with this name, hash and free variables. `hashed` gives a code's hashes."""
     for code, namespace in _candidates(enclosing, name):
-        if digest is not None and hashed(code, namespace) == digest:
+        has_variables = variables is None or set(variables) == set(code.co_freevars)
+        if has_variables and digest in hashed(code, namespace):
             return code, namespace
     raise Unresolved(f"{name} has changed since it was saved, or its source is missing.")
 
 
 def _candidates(enclosing: Any, name: Name) -> Iterator[FoundCode]:
-    """Yield all the code within a function, property or class that may be the inner function of this name."""
+    """Yield all the code within a function, property, class or module that may be the inner function."""
+    is_module = isinstance(enclosing, types.ModuleType)
+    if is_module:
+        outer = [(code, vars(enclosing)) for code in _top_level_code(enclosing)]
+    else:
+        outer = [(function.__code__, function.__globals__) for function in _functions(enclosing)]
     wanted = _inner_part(name.qualname)
-    for function in _functions(enclosing):
-        pending = [function.__code__]
+    for outer_code, namespace in outer:
+        pending = [outer_code]
         while pending:
             code = pending.pop()
-            if "<" in code.co_qualname and _inner_part(code.co_qualname) == wanted:
-                yield code, function.__globals__
+            qualname = code.co_qualname if is_module else _inner_part(code.co_qualname)
+            if "<" in qualname and qualname == wanted:
+                yield code, namespace
             pending += [const for const in code.co_consts if isinstance(const, types.CodeType)]
+
+
+def _top_level_code(module: types.ModuleType) -> list[types.CodeType]:
+    """List code that holds the lambdas at a module's top level.
+
+    Python drops a module's own code once that has run, so its source is compiled again, and not run. A
+    notebook has no source of its own: there, the lambdas that are still alive stand for it.
+    """
+    compiled = module_code(module)
+    if compiled is not None:
+        return [compiled]
+    return [each.__code__ for each in gc.get_referrers(vars(module)) if type(each) is types.FunctionType]
 
 
 def _inner_part(qualname: str) -> str:

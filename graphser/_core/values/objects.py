@@ -1,198 +1,264 @@
-"""Any other object: by its own `__reduce__` or `__getstate__`, or by its attributes.
+"""Any other object: by pickle's protocol, which `reducing.py` asks it for.
 
-This follows pickle's protocol, and stores what that gives as an `ObjectEntry`. Unlike pickle, a load audits
+What that gives is stored as an `ObjectEntry`, and rebuilt in pickle's order. Unlike pickle, a load audits
 every name before it is called, and sets no dunder attribute.
 """
 
+import contextlib
 import copyreg
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
 from graphser._core.expansion import check_expansion_limit
-from graphser._core.names import name_of
-from graphser._core.registry import rules_for
+from graphser._core.names import MISSING, global_name, name_of
+from graphser._core.registry import REPLACED_PICKLING, Rules, rules_for
+from graphser._core.state import slots_of, state_with_slots
 from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
 from graphser._core.values.encoder import Encoder
+from graphser._core.values.reducing import Reduction, construction_of, own_pickle_methods, reduction_of
 from graphser.errors import FormatError, Unstorable
 from graphser.graph import Name, Term
-from graphser.graph.entries import Entry, ObjectEntry
-from graphser.graph.terms import is_dunder
+from graphser.graph.entries import OBJECT_KINDS, Entry, ObjectEntry, without_defaults
+from graphser.graph.terms import ATOMS, is_settable
 
 _REFUSED_CLASSES = {
     types.ModuleType: "it is a Python module. Import it where it is used",
     types.CodeType: "it is code, which a file never holds",
-    torch.ScriptObject: "it is a TorchScript object, as in a quantized layer. Save the unquantized model",
-    torch.UntypedStorage: "it is a bare storage. Keep a tensor instead",
-    torch.TypedStorage: "it is a bare storage. Keep a tensor instead",
 }
-
-
-class _Reduction(NamedTuple):
-    """What `__reduce__` returns."""
-
-    builder: Callable[..., Any]
-    args: tuple[Any, ...]
-    state: Any = None
-    items: Iterable[Any] | None = None
-    pairs: Iterable[tuple[Any, Any]] | None = None
+_ITEMS_PER_EXTEND = 1000  # as pickle hands them to a list
+_NEW_OBJECT = vars(copyreg)["__newobj__"]
+_AS_ATTRIBUTES: Any = "attributes"  # in place of a state setter: set them directly, past `__setstate__`
 
 
 @encodes(object, subclasses=True, direct=True)
 def encode_any(encoder: Encoder, value: Any) -> Term:
     """Encode a value that has no codec of its own. Ufuncs, cached functions and the like have a name."""
+    cls = type(value)
     if callable(value) and name_of(value):
         return encoder.name(value)
-    return encoder.entry(value, encode_object)
+    for refused, reason in _REFUSED_CLASSES.items():
+        if isinstance(value, refused):
+            raise Unstorable(reason)
+    if cls is object and (name := global_name(value)):  # a sentinel, which code compares with `is`
+        return encoder.use_name(name, value)
+    rules = rules_for(cls)
+    for unwrap in rules.unwrap:
+        if (inner := unwrap(value)) is not value:
+            return encoder.encode(inner)
+
+    reduction = _reduction(value, rules)
+    if isinstance(reduction, str):
+        return _encode_global(encoder, value, reduction)
+    return encoder.entry(value, functools.partial(_encode_object, reduction=reduction))
 
 
-def encode_object(encoder: Encoder, value: Any) -> Entry:
-    reduce = rules_for(type(value)).reduce or _reduce
-    reduction = _Reduction(*reduce(value)[:5])
-    kind, builder, args = _construction(reduction.builder, reduction.args)
-    encoder.building.add(id(value))  # its arguments cannot hold it, since a load needs them to make it
-    try:
+def _reduction(value: Any, rules: Rules) -> Reduction | str:
+    """Say how a value is rebuilt: as its rules have it, and else as pickle would."""
+    cls: Any = type(value)
+    if rules.reduce:
+        return Reduction(*rules.reduce(value))
+    if rules.infer and (call := rules.infer(value)):
+        return _by_attributes(value, functools.partial(cls, **call.kwargs), call.args)
+    if not REPLACED_PICKLING.isdisjoint(cls.__mro__) and not own_pickle_methods(cls):
+        return _by_attributes(value, _NEW_OBJECT, (cls,))
+    if not (rules.needs_attributes and _is_written_in_python(cls)):
+        return reduction_of(value)
+    with contextlib.suppress(Unstorable):
+        reduction = reduction_of(value)
+        if isinstance(reduction, Reduction) and type(reduction.state) is dict:
+            return reduction
+    return _by_attributes(value, _NEW_OBJECT, (cls,))
+
+
+def _by_attributes(value: Any, builder: Any, args: tuple[Any, ...]) -> Reduction:
+    """Return a reduction that passes over the object's own `__getstate__` and `__setstate__`."""
+    return Reduction(builder, args, state_with_slots(value), state_setter=_AS_ATTRIBUTES)
+
+
+def _is_written_in_python(cls: type) -> bool:
+    """Tell whether an instance's attributes and slots are all that there is to it."""
+    allocators = [vars(base).get("__new__") for base in cls.__mro__[:-1]]
+    return not any(isinstance(allocator, types.BuiltinFunctionType) for allocator in allocators)
+
+
+def _encode_global(encoder: Encoder, value: Any, qualname: str) -> Name:
+    """Store an object whose `__reduce__` gives the name under which its module holds it."""
+    name = global_name(value, qualname)
+    if name is None:
+        raise Unstorable(f"it says that it is the global {qualname}, which no module holds")
+    return encoder.use_name(name, value)
+
+
+def _encode_object(encoder: Encoder, value: Any, reduction: Reduction) -> Entry:
+    if type(reduction.state) is dict:
+        state = encoder.prepare(value, reduction.state)
+        items_are_attributes = getattr(value, "__dict__", None) is value
+        if items_are_attributes and not hasattr(type(value), "__setstate__"):
+            refuse_dunders(state)
+            state = value
+        reduction = reduction._replace(state=state)
+    return _encode_reduction(encoder, value, reduction)
+
+
+def reduction_entry(encoder: Encoder, value: Any, reduction: Reduction) -> Term:
+    """Add the entry for the reduction of a node or a tensor, which has a term of its own besides."""
+    return encoder.entry(reduction, lambda encoder, _: _encode_reduction(encoder, value, reduction))
+
+
+def _encode_reduction(encoder: Encoder, value: Any, reduction: Reduction) -> Entry:
+    """Return the entry that rebuilds a value as a reduction says."""
+    kind, builder, args, keywords = construction_of(reduction)
+    setter = reduction.state_setter
+    if not callable(setter):
+        refuse_unsettable_state(value, reduction.state, as_attributes=setter is _AS_ATTRIBUTES)
+    with encoder.building() as building:
         builder_name = encoder.name(builder)
-        args_term = encoder.encode(tuple(args))
-    finally:
-        encoder.building.discard(id(value))
+        args_term = encoder.encode(args)
+        keyword_terms = tuple(encoder.pairs(keywords.items()))
+    if building.met_again and not _holds_its_arguments(value, [*args, *keywords.values()]):
+        raise Unstorable("it is among the arguments that its __reduce__ makes up")
     entry = ObjectEntry(
         kind,
         builder_name,
         args_term,
-        state=encoder.encode(_state_to_store(encoder, value, reduction.state)),
+        state=encoder.encode(reduction.state),
         items=tuple(encoder.each(reduction.items or ())),
-        pairs=tuple(encoder.pairs(reduction.pairs or ())),
+        pairs=tuple(encoder.entries(reduction.pairs or ())),
+        keywords=keyword_terms,
+        state_setter=encoder.name(setter) if callable(setter) else setter,
     )
-    return tuple(entry)
+    return without_defaults(entry)
 
 
-def _construction(builder: Any, args: tuple[Any, ...]) -> tuple[str, Any, tuple[Any, ...]]:
-    """Return the kind of entry for a `__reduce__` call, with the builder to name and its arguments.
-
-    copyreg's helpers only call `cls.__new__`, so the class is named in their place. They could make an
-    instance of anything, and so could never be trusted.
-    """
-    if builder is copyreg.__newobj_ex__:  # type: ignore[attr-defined]
-        cls, positional, keywords = args
-        if not keywords:
-            builder = copyreg.__newobj__  # type: ignore[attr-defined]
-            args = cls, *positional
-    kind = "call"
-    if builder is copyreg.__newobj__:  # type: ignore[attr-defined]
-        builder = args[0]
-        args = args[1:]
-        kind = "new" if args else "object"
-    if isinstance(builder, types.MethodType) and isinstance(builder.__self__, type):  # a class method
-        return kind, builder.__func__, (builder.__self__, *args)
-    return kind, builder, args
+def _holds_its_arguments(value: Any, arguments: list[Any]) -> bool:
+    """Tell whether an object keeps its arguments as they are, so that they may be filled after it is made."""
+    held = [*state_with_slots(value).values(), *(value if isinstance(value, tuple) else ())]
+    return {id(each) for each in arguments if type(each) not in ATOMS} <= set(map(id, held))
 
 
-def _state_to_store(encoder: Encoder, value: Any, state: Any) -> Any:
-    """Apply the libraries' rules to a dict of attributes, and check that a load could set them."""
-    if type(state) is not dict:
-        return state
-    state = encoder.prepare(value, state)
-    if hasattr(type(value), "__setstate__"):
-        return state
-    state.pop("__orig_class__", None)  # what typing notes on an instance of Generic[T]
-    refuse_dunders(state)
-    items_are_attributes = isinstance(value, dict) and getattr(value, "__dict__", None) is value
-    return value if items_are_attributes else state
+def refuse_unsettable_state(value: Any, state: Any, *, as_attributes: bool = False) -> None:
+    """Refuse a state for which a load would refuse the file."""
+    if state is None or state is value:
+        return
+    if not as_attributes and _has_setstate(type(value)):
+        if isinstance(state, dict):
+            refuse_dunders(state.keys() & getattr(value, "__dict__", {}).keys())
+        return
+    parts = _attributes_and_slots(state)
+    if parts is None:
+        raise Unstorable("its __getstate__ gives no dict of attributes, and it has no __setstate__")
+    for part in parts:
+        refuse_dunders(part)
 
 
-def _reduce(value: Any) -> tuple[Any, ...]:
-    """Call an object's `__reduce_ex__`, and refuse what a file cannot express."""
-    cls = type(value)
-    for refused, reason in _REFUSED_CLASSES.items():
-        if isinstance(value, refused):
-            raise Unstorable(reason)
-    if cls is object:
-        raise Unstorable("it is a bare object(), which only its identity tells apart. Use None or an enum")
-    if isinstance(value, functools.partial):
-        vars(value)  # it gives None for its dict until that is first looked at, and the bytes must not vary
-    try:
-        parts = value.__reduce_ex__(4)
-    except Exception as error:
-        # A TypeError only says that it cannot be pickled.
-        why = "" if isinstance(error, TypeError) else f": {error}".rstrip(".")
-        raise Unstorable(
-            f"a {cls.__module__}.{cls.__qualname__} has no state that can be stored{why}"
-        ) from error
-    if isinstance(parts, str) or any(parts[5:]):  # the name of a global, or a function that sets the state
-        raise Unstorable(f"a {cls.__module__}.{cls.__qualname__} can only be rebuilt by pickle")
-    return parts
+def _has_setstate(cls: type) -> bool:
+    """Tell whether a class takes its state through `__setstate__`. torch passes over that of `Tensor`."""
+    return getattr(cls, "__setstate__", torch.Tensor.__setstate__) is not torch.Tensor.__setstate__
 
 
-@decodes("object")
-def decode_object(decoder: Decoder, name: Name, args: Term, *contents: Term) -> Any:
-    cls = _plain_class(decoder.names.resolve(name), name)
-    return _fill(decoder, name, cls.__new__(cls), *contents)
+def decode_object(kind: str, decoder: Decoder, *fields: Term) -> Any:
+    entry = ObjectEntry(kind, *fields)
+    obj = _construct(decoder, entry)
+
+    # In a circle that leads through the arguments, decoding those has made the object once already, from
+    # containers that were not yet full. That instance is the one to which the others refer.
+    earlier = decoder.remembered()
+    if earlier is not MISSING:
+        getattr(earlier, "__dict__", {}).update(getattr(obj, "__dict__", {}))
+        obj = earlier
+    decoder.remember(obj)
+    if entry.kind == "object" or not decoder.is_decoding_again():
+        _fill(decoder, entry, obj)
+    return obj
 
 
-@decodes("new")
-def decode_new(decoder: Decoder, name: Name, args: Term, *contents: Term) -> Any:
-    cls = _plain_class(decoder.names.resolve_callable(name), name)
-    obj = cls.__new__(cls, *_arguments(decoder, name, args))
-    return _fill(decoder, name, obj, *contents)
+for _kind in OBJECT_KINDS:
+    decodes(_kind)(functools.partial(decode_object, _kind))
 
 
-@decodes("call")
-def decode_call(decoder: Decoder, name: Name, args: Term, *contents: Term) -> Any:
+def _construct(decoder: Decoder, entry: ObjectEntry) -> Any:
+    name = entry.builder
+    if entry.kind == "object":
+        cls = _plain_class(decoder.names.resolve(name), name)
+        return cls.__new__(cls)
     builder = decoder.names.resolve_callable(name)
-    obj = builder(*_arguments(decoder, name, args))
-    return _fill(decoder, name, obj, *contents)
-
-
-def _arguments(decoder: Decoder, name: Name, term: Term) -> tuple[Any, ...]:
-    """Decode the arguments for a builder, and check that it may be called with them."""
-    args = decoder.decode(term)
-    decoder.names.check_call(name, args)
-    return args
+    args = decoder.decode(entry.args)
+    keywords = dict(decoder.pairs(entry.keywords))
+    decoder.names.check_call(name, args, keywords)
+    if entry.kind == "new":
+        return _plain_class(builder, name).__new__(builder, *args, **keywords)
+    return builder(*args, **keywords)
 
 
 def _plain_class(cls: Any, name: Name) -> Any:
-    """Return a class, unless it is one of modules or tensors, which have checks of their own to pass."""
-    if not isinstance(cls, type) or issubclass(cls, torch.nn.Module | torch.Tensor):
+    """Return a class, unless it is one of modules or tensors, which have checks of their own to pass.
+
+    Such a class is exempt if it has its own way to be pickled. Then it is none of the default table.
+    """
+    is_class = isinstance(cls, type)
+    if not is_class or (issubclass(cls, torch.nn.Module | torch.Tensor) and not own_pickle_methods(cls)):
         raise FormatError(f"The file takes {name} for the class of a plain object, which it is not.")
     return cls
 
 
-def _fill(
-    decoder: Decoder, name: Name, obj: Any, state: Term, items: tuple[Term, ...], pairs: tuple[Term, ...]
-) -> Any:
+def _fill(decoder: Decoder, entry: ObjectEntry, obj: Any) -> None:
     """Give a new object its items, its pairs and its state, in pickle's order."""
-    decoder.remember(obj)
-    has_contents = state is not None or items or pairs
+    has_contents = entry.state is not None or entry.items or entry.pairs
     # A trusted call may return what exists already, and what the whole process shares.
     if has_contents and isinstance(obj, type | types.FunctionType | types.ModuleType):
         raise FormatError("The file tries to change a class, a function or a module.")
-    for item in decoder.each(items):
-        obj.append(item)
-    for key, value in decoder.pairs(pairs):
+    _add_items(obj, decoder.each(entry.items))
+    for key, value in decoder.pairs(entry.pairs):
         obj[key] = value
-    if state is not None:
-        _set_state(obj, decoder.decode(state), stock=decoder.names.is_stock(name))
+    if entry.state is not None:
+        state = decoder.decode(entry.state)
+        if entry.state_setter is None:
+            set_pickled_state(obj, state, stock=decoder.names.is_stock(entry.builder))
+        elif type(entry.state_setter) is Name:
+            setter = decoder.names.resolve_callable(entry.state_setter)
+            decoder.names.check_call(entry.state_setter, (obj, state), {})
+            setter(obj, state)
+        else:
+            _set_as_attributes(decoder, entry, obj, state)
     decoder.objects.append(obj)
-    return obj
 
 
-def _set_state(obj: Any, state: Any, *, stock: bool) -> None:
-    """Give an object its state. It is `stock` if its builder is in the default table."""
-    if hasattr(type(obj), "__setstate__"):
+def _add_items(obj: Any, items: list[Any]) -> None:
+    if items and hasattr(obj, "extend"):
+        for start in range(0, len(items), _ITEMS_PER_EXTEND):
+            obj.extend(items[start : start + _ITEMS_PER_EXTEND])
+    else:
+        for item in items:
+            obj.append(item)
+
+
+def _set_as_attributes(decoder: Decoder, entry: ObjectEntry, obj: Any, state: Any) -> None:
+    """Set attributes and slots from one dict, although the class may have a `__setstate__`."""
+    if type(state) is not dict:
+        raise FormatError(f"The file gives a {type(obj).__name__} attributes that are not a dict.")
+    if decoder.names.is_stock(entry.builder):
+        check_expansion_limit(state, f"the state of {type(obj).__name__}")
+    cls: type = type(obj)
+    slots = {key: state[key] for key in slots_of(cls) if key in state}
+    attributes = {key: value for key, value in state.items() if key not in slots}
+    _set_attributes_and_slots(obj, (attributes, slots))
+
+
+def set_pickled_state(obj: Any, state: Any, *, stock: bool) -> None:
+    """Give an object its state as pickle does. It is `stock` if its builder is in the default table."""
+    if _has_setstate(type(obj)):
         _call_setstate(obj, state, stock=stock)
     elif state is obj and isinstance(obj, dict) and not stock:  # its items are its attributes
         _check_stored_keys(obj)
         object.__setattr__(obj, "__dict__", obj)
     else:
         _set_attributes_and_slots(obj, state)
-        if dataclasses.is_dataclass(obj):
-            _fill_new_fields(obj)
 
 
 def _call_setstate(obj: Any, state: Any, *, stock: bool) -> None:
@@ -210,15 +276,26 @@ def _call_setstate(obj: Any, state: Any, *, stock: bool) -> None:
         _check_stored_keys(keys & state)
 
 
+def _attributes_and_slots(state: Any) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """Split the state of an object without `__setstate__`. Return None if it has neither form for that."""
+    attributes, slots = state if type(state) is tuple and len(state) == 2 else (state, None)
+    if isinstance(attributes, dict | None) and isinstance(slots, dict | None):
+        return attributes or {}, slots or {}
+    return None
+
+
 def _set_attributes_and_slots(obj: Any, state: Any) -> None:
-    attributes, slots = state if type(state) is tuple else (state, {})
-    if not (isinstance(attributes, dict | None) and isinstance(slots, dict)):
+    parts = _attributes_and_slots(state)
+    if parts is None:
         raise FormatError(f"The file gives a {type(obj).__name__} attributes that are not a dict.")
+    attributes, slots = parts
     if attributes:
         set_attributes(obj, attributes)
     _check_stored_keys(slots)
     for key, value in slots.items():
         object.__setattr__(obj, key, value)
+    if dataclasses.is_dataclass(obj):
+        _fill_new_fields(obj)
 
 
 def _fill_new_fields(obj: Any) -> None:
@@ -238,12 +315,9 @@ def set_attributes(obj: Any, attributes: dict[str, Any]) -> None:
 
 
 def _forbidden_keys(keys: Iterable[Any]) -> Iterator[Any]:
-    """Yield the names of attributes that a file may not set. Save and load both ask this, and so agree.
-
-    A dunder attribute, such as `__class__` or `__dict__`, would change what an object is.
-    """
+    """Yield the names of attributes that a file may not set. Save and load both ask this, and so agree."""
     for key in keys:  # one by one, since a file may give an endless range in place of a dict
-        if type(key) is not str or is_dunder(key):
+        if type(key) is not str or not is_settable(key):
             yield key
 
 

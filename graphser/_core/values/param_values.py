@@ -8,8 +8,8 @@ from torch import Tensor
 from graphser._core.tensors.placement import Placement
 from graphser._core.tensors.store import TensorStore
 from graphser._core.values.decoder import Decoder
-from graphser._core.values.tensors import decode_data
-from graphser.errors import FormatError, GraphserError
+from graphser._core.values.tensor_data import decode_data
+from graphser.errors import FormatError, GraphserError, RestoreError
 from graphser.graph import Graph, TensorRef, Term
 from graphser.graph.entries import TensorEntry
 from graphser.graph.graph import owned, tensor_info
@@ -55,6 +55,8 @@ def _read(graph: Graph, term: Term) -> Tensor:
     if type(term) is TensorRef:
         return store.get(term).detach()
     entry = TensorEntry(*graph.values[term])
+    if entry.data[0] == "wrapper":
+        raise RestoreError(f"Only its class can give the values of a {entry.cls}. Load the file to get them.")
     nothing: Any = None  # the values of a tensor name no class and no node
     decoder = Decoder(graph, names=nothing, tensors=store, node=nothing)
     return decode_data(decoder, entry.shape, *entry.data)

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from graphser._core.expansion import hashable
 from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
 from graphser._core.values.encoder import Encoder
-from graphser._core.values.objects import encode_object
-from graphser.errors import FormatError
+from graphser.errors import FormatError, Unstorable
 from graphser.graph import Name, Term
 from graphser.graph.entries import Entry
 
@@ -58,6 +58,16 @@ def decode_ellipsis(decoder: Decoder) -> Any:
     return ...
 
 
+@encodes(type(NotImplemented))
+def encode_not_implemented(encoder: Encoder, value: Any) -> Entry:
+    return ("not_implemented",)
+
+
+@decodes("not_implemented")
+def decode_not_implemented(decoder: Decoder) -> Any:
+    return NotImplemented
+
+
 @encodes(re.Pattern)
 def encode_pattern(encoder: Encoder, value: re.Pattern[Any]) -> Entry:
     return "pattern", encoder.encode(value.pattern), value.flags
@@ -68,11 +78,9 @@ def decode_pattern(decoder: Decoder, text: Term, flags: int) -> re.Pattern[Any]:
     return re.compile(decoder.decode(text), flags & ~re.DEBUG)  # that flag prints
 
 
-@encodes(pathlib.PurePath, subclasses=True)
+@encodes(pathlib.PurePosixPath, pathlib.PureWindowsPath, pathlib.PosixPath, pathlib.WindowsPath)
 def encode_path(encoder: Encoder, value: pathlib.PurePath) -> Entry:
     """Store a path as text. A concrete one comes back as a path of the system that loads it."""
-    if not type(value).__module__.startswith("pathlib"):  # a subclass may have state of its own
-        return encode_object(encoder, value)
     flavour = "Path" if isinstance(value, pathlib.Path) else type(value).__name__
     return "path", flavour, value.as_posix()
 
@@ -84,17 +92,27 @@ def decode_path(decoder: Decoder, flavour: str, text: str) -> pathlib.PurePath:
 
 @encodes(enum.Enum, subclasses=True)
 def encode_enum(encoder: Encoder, value: enum.Enum) -> Entry:
-    """Store a member by its name, and a combination of flags by its number."""
-    named = type(value).__members__.get(value.name) is value
-    return "enum", encoder.name(type(value)), value.name if named else value.value
+    """Store a member by its name, and a combination of flags by its number.
+
+    Any other, which `_missing_` has made, is stored as a tuple of its value.
+    """
+    cls = encoder.name(type(value))
+    if type(value).__members__.get(value.name) is value:
+        return "enum", cls, value.name
+    return "enum", cls, value.value if type(value.value) is int else encoder.encode((value.value,))
 
 
 @decodes("enum")
-def decode_enum(decoder: Decoder, name: Name, member: str | int) -> enum.Enum:
+def decode_enum(decoder: Decoder, name: Name, member: Term) -> enum.Enum:
     cls = decoder.names.resolve(name)
     if not isinstance(cls, enum.EnumType):
         raise FormatError(f"The file takes {name} for an enum, which it is not.")
-    return cls[member] if isinstance(member, str) else cls(member)
+    if isinstance(member, str):
+        return cls[member]
+    if type(member) is int:
+        return cls(member)
+    (value,) = hashable(decoder.each(member))
+    return cls(value)
 
 
 @encodes(*_TORCH_CONSTANTS)
@@ -108,6 +126,20 @@ def decode_torch_constant(decoder: Decoder, name: str) -> Any:
     if not isinstance(value, _TORCH_CONSTANTS):
         raise FormatError(f"The file uses torch.{name}, which this torch does not have. Upgrade torch.")
     return value
+
+
+@encodes(torch.finfo, torch.iinfo)
+def encode_limits(encoder: Encoder, value: torch.finfo | torch.iinfo) -> Entry:
+    try:
+        return "limits", value.dtype
+    except NotImplementedError as error:
+        raise Unstorable("it does not tell its quantized dtype. Keep the dtype instead") from error
+
+
+@decodes("limits")
+def decode_limits(decoder: Decoder, dtype_name: str) -> torch.finfo | torch.iinfo:
+    dtype = decode_torch_constant(decoder, dtype_name)
+    return torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
 
 
 @encodes(torch.device)

@@ -2,6 +2,8 @@
 
 import ast
 import dis
+import functools
+import inspect
 import linecache
 import types
 import warnings
@@ -11,36 +13,60 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 _FUNCTIONS = ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef
-# Fields of the syntax tree that do not say what a function does. Defaults and decorators are evaluated
-# outside it, and stored as values.
-_IGNORED_FIELDS = {
-    "annotation",
-    "returns",
-    "defaults",
-    "kw_defaults",
-    "decorator_list",
-    "ctx",
-    "kind",
-    "type_comment",
-}
-_hashes: weakref.WeakKeyDictionary[types.CodeType, str] = weakref.WeakKeyDictionary()
+_PACKS_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+# Fields of the syntax tree that do not say what a function does.
+_IGNORED_FIELDS = frozenset({"annotation", "returns", "ctx", "kind", "type_comment"})
+# These are evaluated outside a function, and stored as values. Those of a function within it do count.
+_EVALUATED_OUTSIDE = frozenset({"defaults", "kw_defaults", "decorator_list"})
+_hashes: weakref.WeakKeyDictionary[types.CodeType, tuple[str, ...]] = weakref.WeakKeyDictionary()
 
 
-def source_hash(code: types.CodeType, namespace: dict[str, Any]) -> str | None:
-    """Return the hash for a function's code, or None if no source compiles to that code."""
+def source_hashes(code: types.CodeType, namespace: dict[str, Any]) -> tuple[str, ...]:
+    """Return the hashes for a function's code, or none if no source compiles to that code.
+
+    A save stores the first. The second is that of format 1, which overlooked the defaults and decorators
+    of functions within the function. Without any of those, the two are equal.
+    """
     if code not in _hashes:
-        linecache.checkcache(code.co_filename)
-        source = "".join(linecache.getlines(code.co_filename, namespace))
-        node = _definition(code, source)
+        node = _definition(code, _source(code.co_filename, namespace))
         if node is None:
-            return None
-        _hashes[code] = xxh3_64_hexdigest(ascii(_normalised(node)).encode())
+            return ()
+        trees = [
+            _normalised(node, _EVALUATED_OUTSIDE, within_body=frozenset()),
+            _normalised(node, _EVALUATED_OUTSIDE, within_body=_EVALUATED_OUTSIDE),
+        ]
+        _hashes[code] = tuple(xxh3_64_hexdigest(ascii(tree).encode()) for tree in trees)
     return _hashes[code]
 
 
-def bytecode_hash(code: types.CodeType, namespace: dict[str, Any]) -> str:
-    """Return a hash that needs no source, but holds only within one version of Python."""
-    return xxh3_64_hexdigest(ascii(_behaviour(code)).encode())
+def module_code(module: types.ModuleType) -> types.CodeType | None:
+    """Compile the source of an imported module, without running it. Return None if it has none."""
+    filename = vars(module).get("__file__")
+    source = _source(filename, vars(module)) if isinstance(filename, str) else ""
+    return _compiled(source, filename) if source else None
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(source: str, filename: str) -> types.CodeType | None:
+    try:
+        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+            return compile(source, filename, "exec", dont_inherit=True)
+    except SyntaxError:
+        return None
+
+
+def _source(filename: str, namespace: dict[str, Any]) -> str:
+    linecache.checkcache(filename)
+    return "".join(linecache.getlines(filename, namespace))
+
+
+def bytecode_hashes(code: types.CodeType, namespace: dict[str, Any]) -> tuple[str, ...]:
+    """Return hashes that need no source, but hold only within one version of Python.
+
+    The second overlooks where jumps lead. It is the one in the pickles of release 1.
+    """
+    behaviours = _behaviour(code), _behaviour(code, with_flow=False)
+    return tuple(xxh3_64_hexdigest(ascii(behaviour).encode()) for behaviour in behaviours)
 
 
 def _definition(code: types.CodeType, source: str) -> ast.AST | None:
@@ -70,14 +96,18 @@ def _definition(code: types.CodeType, source: str) -> ast.AST | None:
     return None
 
 
-def _behaviour(code: types.CodeType) -> list[Any]:
+def _behaviour(code: types.CodeType, *, with_flow: bool = True) -> list[Any]:
     """List the instructions that say what a function does, without what depends on its surroundings."""
     steps: list[Any] = [code.co_varnames, code.co_freevars]
+    first_steps = {}  # by offset: the number of the step that an instruction starts with
+    jumps = []
     for step in dis.get_instructions(code):
+        first_steps[step.offset] = len(steps)
         if isinstance(step.argval, types.CodeType):
-            steps.append(_behaviour(step.argval))
-        elif step.opcode in dis.hasjrel:  # how far it jumps depends on what is left out here
+            steps.append(_behaviour(step.argval, with_flow=with_flow))
+        elif step.opcode in dis.hasjrel:
             steps.append(step.opname)
+            jumps.append(step.argval)
         elif "FAST" in step.opname:  # neighbours on one line are fused
             steps += step.argval if isinstance(step.argval, tuple) else [step.argval]
         elif step.opname not in ("PUSH_NULL", "NOP", "EXTENDED_ARG"):
@@ -86,23 +116,43 @@ def _behaviour(code: types.CodeType) -> list[Any]:
                 value = sorted(map(repr, step.argval))
             # A call on a module is compiled with ATTR if the compiler sees the import, and else with METHOD.
             steps.append((step.opname.replace("METHOD", "ATTR"), value))
-    return steps
+    if not with_flow:
+        return steps
+
+    # Offsets depend on what is left out above, so jumps and handlers go by the numbers of steps.
+    targets = [first_steps[offset] for offset in jumps]
+    handlers = {
+        first_steps[offset]: first_steps[entry.target]
+        for entry in dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+        for offset in range(entry.start, entry.end, 2)
+        if offset in first_steps
+    }
+    parameters = code.co_argcount, code.co_posonlyargcount, code.co_flags & _PACKS_ARGUMENTS
+    return [steps, parameters, targets, handlers]
 
 
-def _normalised(node: Any) -> Any:
-    """Turn a syntax tree into tuples and lists that are the same in every version of Python."""
+def _normalised(node: Any, left_out: frozenset[str], *, within_body: frozenset[str]) -> Any:
+    """Turn a syntax tree into tuples and lists that are the same in every version of Python.
+
+    The fields `left_out` are omitted down to the first body, and from there on those of `within_body`.
+    """
     if isinstance(node, list):
-        return [_normalised(item) for item in node if not _is_docstring(item)]
+        items = [item for item in node if not _is_docstring(item)]
+        return [_normalised(item, left_out, within_body=within_body) for item in items]
     if isinstance(node, ast.Constant):
         return "Constant", node.value
     if isinstance(node, ast.JoinedStr):  # some versions add empty pieces
-        return "JoinedStr", [_normalised(piece) for piece in node.values if getattr(piece, "value", 0) != ""]
+        pieces = [piece for piece in node.values if getattr(piece, "value", 0) != ""]
+        return "JoinedStr", _normalised(pieces, left_out, within_body=within_body)
     if not isinstance(node, ast.AST):
         return node
-    fields = sorted((key, value) for key, value in ast.iter_fields(node) if key not in _IGNORED_FIELDS)
-    # Newer versions add fields, which are empty in code that older ones can run.
-    filled = [(key, _normalised(value)) for key, value in fields if value not in (None, [])]
-    return type(node).__name__, filled
+    fields = []
+    for key, value in sorted(ast.iter_fields(node)):
+        # Newer versions add fields, which are empty in code that older ones can run.
+        if key not in _IGNORED_FIELDS and key not in left_out and value not in (None, []):
+            below = within_body if key == "body" else left_out
+            fields.append((key, _normalised(value, below, within_body=within_body)))
+    return type(node).__name__, fields
 
 
 def _is_docstring(node: Any) -> bool:

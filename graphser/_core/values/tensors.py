@@ -4,28 +4,54 @@ A *plain* tensor is a strided `Tensor` or `Parameter` without attributes or hook
 graph's table of tensors. Any other is a `TensorEntry`, whose values lie in such rows.
 """
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nested._internal.nested_tensor import NestedTensor
 from torch.nn import Parameter
 
-from graphser._core.expansion import check_fully_stored
-from graphser._core.tensors.memory import dtype_name
+from graphser._core.state import slots_of
+from graphser._core.tensors.memory import dtype_name, dtype_named
 from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
 from graphser._core.values.encoder import Encoder
 from graphser._core.values.hooks import encode_hooks
-from graphser._core.values.objects import refuse_dunders, set_attributes
+from graphser._core.values.objects import (
+    reduction_entry,
+    refuse_dunders,
+    refuse_unsettable_state,
+    set_attributes,
+    set_pickled_state,
+)
+from graphser._core.values.reducing import Reduction, ask, own_pickle_methods, reduction_of
+from graphser._core.values.tensor_data import add_tensor, decode_data, encode_data
+from graphser._terminal import warn
 from graphser.errors import FormatError, Unstorable
 from graphser.graph import Term
 from graphser.graph.blocks import PARAMETER, PINNED, REQUIRES_GRAD
-from graphser.graph.entries import Entry, TensorEntry
+from graphser.graph.entries import Entry, TensorEntry, without_defaults
 
 _FLAGS_OF_PLAIN_CLASS = {Tensor: 0, Parameter: PARAMETER}
-_QUANTIZED_DTYPES = torch.qint8, torch.quint8, torch.qint32
+# What torch's own `__reduce_ex__` gives. The fourth argument of each, if there is one, is the state.
+_BUILDERS_OF_TORCH = (
+    torch._tensor._rebuild_from_type_v2,
+    torch._utils._rebuild_parameter,
+    torch._utils._rebuild_parameter_with_state,
+)
+_JAGGED_ATTRIBUTES = {
+    "_values",
+    "_offsets",
+    "_lengths",
+    "_ragged_idx",
+    "_size",
+    "_strides",
+    "_metadata_cache",
+}
 
 
 @dataclass(frozen=True)
@@ -67,117 +93,166 @@ def encode_plain(encoder: Encoder, tensor: Tensor, flags: int = 0) -> Term | Non
     return encoder.remember(tensor, ref)
 
 
-def add_tensor(encoder: Encoder, tensor: Tensor, flags: int = 0) -> Term:
-    """Add a row for a tensor that only holds the values of something else, and has no identity."""
-    return encoder.tensors.add(tensor, flags, only_held=encoder.only_held)
-
-
 def _encode_unusual(encoder: Encoder, tensor: Tensor) -> Entry:
     cls = type(tensor)
-    if cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise Unstorable(
-            f"a {cls.__name__} keeps its values in a way of its own. Turn it into an ordinary tensor; "
-            "for a sharded model, use graphser.distributed.save"
-        )
-    with torch._C.DisableTorchFunctionSubclass():  # a subclass may give these another meaning
-        detached = Tensor.detach(tensor)
+    with _as_plain_tensor():
         requires_grad = tensor.requires_grad
         backward_hooks = tensor._backward_hooks
         accumulate_hooks = tensor._post_accumulate_grad_hooks
-    data = _encode_data(encoder, detached)
+        dtype = tensor.dtype
+        shape = (0,) if tensor.is_nested else tuple(Tensor.size(tensor))  # a nested one has no one shape
     attributes = encoder.prepare(tensor, vars(tensor))
+    data = _encode_data(encoder, tensor)
+    state: tuple[Term, ...] = ()
+    reduction = None
+    if cls is NestedTensor:  # it is torch's own, and its data say all that its attributes do
+        attributes = {key: value for key, value in attributes.items() if key not in _JAGGED_ATTRIBUTES}
+    else:
+        state, reduction = _encode_pickled(encoder, tensor)
+    if state or reduction is not None:
+        attributes = {}
     refuse_dunders(attributes)
     entry = TensorEntry(
         kind="tensor",
-        dtype=dtype_name(detached.dtype),
-        shape=tuple(detached.shape),
+        dtype=dtype_name(dtype),
+        shape=shape,
         requires_grad=requires_grad,
-        cls=None if cls is Tensor else encoder.name(cls),
+        cls=None if cls in (Tensor, NestedTensor) else encoder.name(cls),
         data=data,
-        attributes=tuple(encoder.entries(attributes)),
+        attributes=tuple(encoder.entries(attributes.items())),
         backward_hooks=encode_hooks(encoder, backward_hooks, "_backward_hooks"),
         accumulate_hooks=encode_hooks(encoder, accumulate_hooks, "_post_accumulate_grad_hooks"),
+        state=state,
+        reduction=reduction,
     )
-    return tuple(entry)
+    return without_defaults(entry)
+
+
+@contextlib.contextmanager
+def _as_plain_tensor() -> Iterator[None]:
+    """Bypass a subclass, which may give any method or operator another meaning."""
+    with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def _encode_pickled(encoder: Encoder, tensor: Tensor) -> tuple[tuple[Term, ...], Term]:
+    """Return the `state` and the `reduction` of a tensor's entry. Both are empty if its attributes do."""
+    cls: Any = type(tensor)
+    methods = own_pickle_methods(cls)
+    if not methods and not slots_of(cls):
+        return (), None
+    try:
+        reduction = reduction_of(tensor) if "__reduce_ex__" in methods else None
+        state = None if isinstance(reduction, Reduction) else ask(tensor, cls.__getstate__)
+    except Unstorable:
+        return (), None
+    if isinstance(reduction, Reduction):
+        if reduction.builder not in _BUILDERS_OF_TORCH:
+            return (), reduction_entry(encoder, tensor, reduction)
+        state = reduction.args[3] if len(reduction.args) > 3 else None
+    if type(state) is dict:
+        state = encoder.prepare(tensor, state)
+    refuse_unsettable_state(tensor, state)
+    return (encoder.encode(state),), None
 
 
 @decodes("tensor")
 def decode_unusual(decoder: Decoder, *fields: Term) -> Tensor:
     entry = TensorEntry("tensor", *fields)
-    cls = Tensor if entry.cls is None else decoder.names.resolve(entry.cls)
-    if not (isinstance(cls, type) and issubclass(cls, Tensor)):
-        raise FormatError(f"The file takes {entry.cls} for a class of tensors, which it is not.")
-    data = decode_data(decoder, entry.shape, *entry.data)
-    tensor = decoder.remember(Tensor._make_subclass(cls, data, entry.requires_grad))
+    tensor = decoder.remember(_make_tensor(decoder, entry))
     set_attributes(tensor, dict(decoder.pairs(entry.attributes)))
+    for state in decoder.each(entry.state):
+        set_pickled_state(tensor, state, stock=entry.cls is None or decoder.names.is_stock(entry.cls))
     if entry.backward_hooks is not None:
         tensor._backward_hooks = decoder.decode(entry.backward_hooks)
     if entry.accumulate_hooks is not None:
         tensor._post_accumulate_grad_hooks = decoder.decode(entry.accumulate_hooks)
+    if entry.reduction is None:  # which has noted the tensor itself
+        decoder.objects.append(tensor)
+    if entry.data[0] == "wrapper" or entry.reduction is not None:
+        return decoder.remember(_converted_by_class(tensor, decoder.tensors.placement.dtype))
     return tensor
 
 
-def _encode_data(encoder: Encoder, data: Tensor) -> tuple[Term, ...]:
-    """Return a tensor's layout, followed by the strided tensors and numbers that make up its values."""
-    layout = str(data.layout).removeprefix("torch.")
-    if data.is_nested or data.is_mkldnn or (data.is_quantized and data.dtype not in _QUANTIZED_DTYPES):
-        raise Unstorable("nested, MKL-DNN and 4-bit quantized tensors are not supported. Use ordinary ones")
-    if data.is_quantized:
-        return "quantized", *_encode_quantized(encoder, data)
-    if layout == "strided":
-        return layout, add_tensor(encoder, data)
-    if layout == "sparse_coo":
-        indices = add_tensor(encoder, data._indices())
-        values = add_tensor(encoder, data._values())
-        return layout, indices, values, data.is_coalesced()
-    if layout in ("sparse_csr", "sparse_bsr"):
-        parts = data.crow_indices(), data.col_indices(), data.values()
-    else:
-        parts = data.ccol_indices(), data.row_indices(), data.values()
-    return layout, *[add_tensor(encoder, part) for part in parts]
+def _converted_by_class(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Apply `dtype=` to a tensor whose values only its class knows. Warn if the class does not follow."""
+    if dtype is None or tensor.dtype == dtype or not tensor.is_floating_point():
+        return tensor
+    with contextlib.suppress(NotImplementedError), torch.no_grad():
+        converted = tensor.to(dtype)
+        if type(converted) is type(tensor) and converted.dtype == dtype:
+            vars(converted).update(vars(tensor) | vars(converted))
+            return converted.requires_grad_(tensor.requires_grad)
+    warn(f"dtype= does not apply to a {type(tensor).__name__}, which stays {tensor.dtype}.")
+    return tensor
 
 
-def _encode_quantized(encoder: Encoder, data: Tensor) -> tuple[Term, ...]:
-    integers = add_tensor(encoder, data.int_repr(), PINNED)
-    if data.qscheme() is torch.per_tensor_affine:
-        return integers, data.q_scale(), data.q_zero_point()
-    scales = add_tensor(encoder, data.q_per_channel_scales(), PINNED)
-    zero_points = add_tensor(encoder, data.q_per_channel_zero_points(), PINNED)
-    return integers, scales, zero_points, data.q_per_channel_axis()
+def _make_tensor(decoder: Decoder, entry: TensorEntry) -> Tensor:
+    """Make the tensor of an entry, with its class and its values."""
+    if entry.reduction is not None:
+        tensor = decoder.decode(entry.reduction)
+        if not isinstance(tensor, Tensor):
+            raise FormatError(f"The file rebuilds a {type(tensor).__name__} in place of a tensor.")
+        return tensor.requires_grad_(entry.requires_grad) if tensor.is_leaf else tensor
+    cls = Tensor if entry.cls is None else decoder.names.resolve(entry.cls)
+    if not (isinstance(cls, type) and issubclass(cls, Tensor)):
+        raise FormatError(f"The file takes {entry.cls} for a class of tensors, which it is not.")
+    if entry.data[0] == "wrapper":
+        return _make_wrapper(decoder, cls, entry)
+    data = decode_data(decoder, entry.shape, *entry.data)
+    if type(data) is NestedTensor:
+        return data.detach().requires_grad_(entry.requires_grad)
+    return Tensor._make_subclass(cls, data, entry.requires_grad)
 
 
-def decode_data(decoder: Decoder, shape: tuple[int, ...], layout: str, *terms: Term) -> Tensor:
-    """Return the values of a `TensorEntry` as a bare tensor, given its shape and its `data`."""
-    parts = decoder.each(terms)
-    if layout == "strided":
-        return parts[0]
-    tensors = [part for part in parts if isinstance(part, Tensor)]
-    if any(tensor.is_meta for tensor in tensors):
-        return torch.empty(shape, device="meta")
-    for tensor in tensors:
-        check_fully_stored(tensor, f"part of a {layout} tensor")
-    if layout == "quantized":
-        has_axis = len(parts) != 3
-        if has_axis:
-            return torch._make_per_channel_quantized_tensor(*parts)
-        return torch._make_per_tensor_quantized_tensor(*parts)
-    try:
-        return _make_sparse(shape, layout, parts)
-    except RuntimeError as error:
-        raise FormatError(f"The file holds a malformed sparse tensor: {error}") from error
-
-
-def _make_sparse(shape: tuple[int, ...], layout: str, parts: list[Any]) -> Tensor:
-    """Make a sparse tensor, with its indices checked: torch would read and write wherever they point."""
-    if layout == "sparse_coo":
-        indices, values, is_coalesced = parts[:3]
-        return torch.sparse_coo_tensor(
-            indices, values, shape, is_coalesced=is_coalesced, check_invariants=True
-        )
-    compressed_indices, plain_indices, values = parts
-    return torch.sparse_compressed_tensor(
-        compressed_indices, plain_indices, values, shape, layout=vars(torch)[layout], check_invariants=True
+def _make_wrapper(decoder: Decoder, cls: type[Tensor], entry: TensorEntry) -> Tensor:
+    """Make a tensor that has no memory of its own. Its class keeps the values among its attributes."""
+    _, strides, offset, layout, device = entry.data
+    if cls.__torch_dispatch__ is Tensor.__torch_dispatch__:  # torch itself would read the missing memory
+        raise FormatError(f"The file takes {entry.cls} for a wrapper around other tensors, which it is not.")
+    return Tensor._make_wrapper_subclass(
+        cls,
+        entry.shape,
+        strides=strides,
+        storage_offset=offset,
+        dtype=dtype_named(entry.dtype),
+        layout=decoder.decode(layout),
+        device=decoder.decode(device),
+        requires_grad=entry.requires_grad,
     )
+
+
+def _encode_data(encoder: Encoder, tensor: Tensor) -> tuple[Term, ...]:
+    if type(tensor) is NestedTensor:
+        return encode_data(encoder, tensor)
+    with _as_plain_tensor():
+        if not _is_wrapper(tensor):
+            return encode_data(encoder, Tensor.detach(tensor))
+        where = tensor.layout, tensor.device
+        return "wrapper", tensor.stride(), tensor.storage_offset(), *encoder.each(where)
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return False
+    return not torch._C._has_storage(tensor) or tensor.data_ptr() == 0
+
+
+@encodes(torch.UntypedStorage, torch.TypedStorage)
+def encode_storage(encoder: Encoder, storage: Any) -> Entry:
+    """Store a bare storage as a tensor of all its bytes, which other tensors may then share."""
+    is_typed = isinstance(storage, torch.TypedStorage)
+    untyped = storage._untyped_storage if is_typed else storage
+    memory = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
+    return "storage", add_tensor(encoder, memory, PINNED), encoder.encode(storage.dtype if is_typed else None)
+
+
+@decodes("storage")
+def decode_storage(decoder: Decoder, memory: Term, dtype: Term) -> Any:
+    untyped = decoder.decode(memory).untyped_storage()
+    if dtype is None:
+        return untyped
+    return torch.TypedStorage(wrap_storage=untyped, dtype=decoder.decode(dtype), _internal=True)
 
 
 @encodes(torch.Generator)

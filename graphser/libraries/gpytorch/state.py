@@ -45,7 +45,8 @@ def clear_caches(module: gpytorch.Module) -> None:
 
 def _looked_up_by(function: Any) -> list[Any]:
     """Given a string, `register_prior` makes a getter and a setter that look it up as an attribute."""
-    if getattr(function, "__qualname__", "").startswith("Module.register_prior.<locals>"):
+    code = getattr(function, "__code__", None)  # a file can rename a function, but not its code
+    if code and code.co_qualname.startswith("Module.register_prior.<locals>"):
         return [cell.cell_contents for cell in function.__closure__ or ()]
     return []
 

@@ -1,5 +1,25 @@
 """torch: how to read constructor calls off its modules, and which state needs care."""
 
-from graphser.libraries.torch import calls, optim, overrides, sharding, state, wrappers
+from graphser.libraries.torch import (
+    calls,
+    fx,
+    mixed_precision,
+    optim,
+    overrides,
+    quantized,
+    sharding,
+    state,
+    wrappers,
+)
 
-__all__ = ["calls", "optim", "overrides", "sharding", "state", "wrappers"]
+__all__ = [
+    "calls",
+    "fx",
+    "mixed_precision",
+    "optim",
+    "overrides",
+    "quantized",
+    "sharding",
+    "state",
+    "wrappers",
+]

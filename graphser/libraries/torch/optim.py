@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from graphser.rules import Call, Pinned, infers, on_load, on_save
+from graphser.rules import Call, Pinned, infers, on_load, on_save, replace_pickling
 
 # Scalars that stay in full precision whatever the parameter's dtype: of most optimizers, NAdam and ASGD.
 _COUNTERS = {"step", "mu_product", "eta", "mu"}
@@ -20,6 +20,8 @@ _STOCK = [cls for cls in vars(torch.optim).values() if isinstance(cls, type) and
 
 # Loaded optimizers whose owner, such as Pyro, decides which parameters they have.
 MANAGED: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+replace_pickling(Optimizer)  # which would drop the hooks, and all attributes of a subclass
 
 
 def keywords(optimizer: Optimizer, settings: dict[str, Any]) -> dict[str, Any]:

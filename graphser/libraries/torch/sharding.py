@@ -1,16 +1,33 @@
 """What `fully_shard` and tensor parallelism add to a module. It belongs to the run, so it is left out."""
 
 import inspect
+import sys
 from collections import OrderedDict
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from graphser.rules import is_hook_table, on_save, stored_as
+from graphser.rules import Unstorable, is_hook_table, on_save, stored_as
 
 # By name, since these packages are slow to import.
 _HOMES = "torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed._composable"
 _FLAGS = "_is_fsdp_managed_module", "_fsdp_use_orig_params", "_distribute_module_applied"
+# Tensors that stand for values which lie in other processes, or nowhere.
+_INCOMPLETE_TENSORS = (
+    ("torch.distributed.tensor", "DTensor"),
+    ("torch.distributed._shard.sharded_tensor", "ShardedTensor"),
+    ("torch._subclasses", "FakeTensor"),
+)
+
+
+@on_save(Tensor)
+def refuse_incomplete_tensor(tensor: Tensor, state: dict[str, Any]) -> None:
+    for home, name in _INCOMPLETE_TENSORS:
+        if isinstance(tensor, getattr(sys.modules.get(home), name, ())):
+            raise Unstorable(
+                f"a {name} does not hold all its values. Turn it into an ordinary tensor; "
+                "for a sharded model, use graphser.distributed.save"
+            )
 
 
 @stored_as(nn.Module)

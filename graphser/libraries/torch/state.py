@@ -12,7 +12,16 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from graphser.errors import FormatError, Unstorable
 from graphser.graph.terms import is_dunder
-from graphser.rules import constants, incidental, on_change, on_fill, on_load, on_save, stored_as
+from graphser.rules import (
+    constants,
+    incidental,
+    on_change,
+    on_fill,
+    on_load,
+    on_save,
+    replace_pickling,
+    stored_as,
+)
 
 constants(
     constraints,
@@ -22,6 +31,9 @@ constants(
         if isinstance(vars(constraints).get(name), constraints.Constraint)
     ],
 )
+
+# Like those of the default table, their methods only bring old pickles up to date.
+replace_pickling(nn.modules.conv._ConvNd)
 
 
 @on_save(nn.Module)
@@ -40,7 +52,8 @@ def link_inverse(transform: transforms.Transform, state: dict[str, Any]) -> None
 @on_save(torch.jit.ScriptModule)
 def refuse_torchscript(module: nn.Module, state: dict[str, Any]) -> None:
     raise Unstorable(
-        "it is TorchScript, which is code. Save the module as it was before scripting or tracing"
+        "it is TorchScript, which is code. Save the module as it was before scripting or tracing",
+        skippable=False,
     )
 
 
@@ -63,7 +76,8 @@ def parametrize_again(module: nn.Module) -> None:
 
 @on_save(nn.RNNBase)
 def leave_out_weight_aliases(module: nn.RNNBase, state: dict[str, Any]) -> None:
-    state["_flat_weights"] = state["_flat_weight_refs"] = None
+    state["_flat_weights"] = ()  # not None, since `__setstate__` goes through it
+    state["_flat_weight_refs"] = None
 
 
 @on_fill(nn.RNNBase)

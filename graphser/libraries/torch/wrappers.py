@@ -1,5 +1,6 @@
 """torch.compile, DataParallel and DistributedDataParallel: taken off a whole model, and kept within one."""
 
+import inspect
 import warnings
 from typing import Any
 
@@ -7,9 +8,12 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from graphser.rules import incidental, on_fill, on_load, on_save, unwraps
+from graphser._core import uncompiled
+from graphser.rules import incidental, on_fill, on_load, on_save, replace_pickling, unwraps
 
 _COMPILED_CODE = "forward", "_forward", "dynamo_ctx", "get_compiler_config", "_torchdynamo_orig_callable"
+
+replace_pickling(DistributedDataParallel)
 
 
 def _is_compiled(module: nn.Module) -> bool:
@@ -27,9 +31,21 @@ def unwrap(module: nn.Module) -> nn.Module:
 @on_save(nn.Module)
 def leave_out_compiled_code(module: nn.Module, state: dict[str, Any]) -> None:
     state.pop("_compiled_call_impl", None)
+    forward = state.get("forward")
+    if (
+        forward is not None
+        and uncompiled(forward) is not forward
+        and _is_own_forward(uncompiled(forward), module)
+    ):
+        del state["forward"]
     if "dynamo_ctx" in state and _is_compiled(module):
         for name in (*_COMPILED_CODE, "_torchdynamo_wrapper_id", "_orig_mod"):
             state.pop(name, None)
+
+
+def _is_own_forward(forward: Any, module: nn.Module) -> bool:
+    is_bound_to_module = inspect.ismethod(forward) and forward.__self__ is module
+    return is_bound_to_module and forward.__func__ is type(module).forward
 
 
 @on_fill(nn.Module)

@@ -20,7 +20,7 @@ from graphser.views.reading import STEP, VALUE, mapping
 
 MOST_NUMBERS = 10_000  # in a tensor that is written out
 _FEW_NUMBERS = 32  # in one whose values the state_dict has anyway
-_MUTABLE = {"list", "dict", "ordered", "set", "deque", "defaultdict", "object", "array", "tensor"}
+_MUTABLE = {"list", "dict", "ordered", "set", "deque", "defaultdict", "object", "array", "view", "tensor"}
 _UNWRITABLE = {"inner": "a lambda or inner function", "handle": "the handle of a hook"}
 
 
@@ -132,7 +132,7 @@ class Values:
                 return call(self.code(function), *self.each(args))
             case ["new", cls, tuple(args), None, (), ()]:
                 return call((self.code(cls), ".__new__"), *self.each([cls, *args]))
-            case ["array" | "scalar" | "dtype", *_]:
+            case ["array" | "view" | "scalar" | "dtype", *_]:
                 return self._numpy(term)
             case ["tensor", *_]:
                 tensor = TensorEntry(*stored)

@@ -19,6 +19,11 @@ TRUSTED_NAMES = frozenset(words[0] for words in _LINES)
 CALLABLE_NAMES = frozenset(words[0] for words in _LINES if words[1:] == ["call"])
 
 
+def is_stock_class(cls: type) -> bool:
+    """Tell whether a class is in the default table."""
+    return f"{cls.__module__}.{cls.__qualname__}" in TRUSTED_NAMES
+
+
 def untrusted(names: Iterable[str], called: Iterable[str]) -> list[str]:
     """List the names that this table does not allow: to be referred to, or to be called."""
     return sorted(map(str, {*names} - TRUSTED_NAMES | {*called} - CALLABLE_NAMES))
