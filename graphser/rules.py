@@ -13,7 +13,6 @@ from graphser._core import (
     CONSTANTS,
     CONTAINERS,
     INCIDENTAL,
-    REPLACED_PICKLING,
     Call,
     Pinned,
     Rules,
@@ -57,6 +56,7 @@ __all__ = [
     "reduces",
     "replace_arguments",
     "replace_pickling",
+    "replaces_pickling_if",
     "rules_for",
     "stored_as",
     "unwraps",
@@ -247,7 +247,12 @@ def replace_pickling(*classes: type) -> None:
 
     That holds for the classes of the default table anyway. A subclass's own methods are still obeyed.
     """
-    REPLACED_PICKLING.update(classes)
+    replaces_pickling_if(*classes)(lambda base: base in classes)
+
+
+def replaces_pickling_if(*classes: type) -> Callable[[Function], Function]:
+    """Register `rule(cls)`, which picks classes for `replace_pickling`, such as those made at run time."""
+    return _decorator("replaces_pickling", classes)
 
 
 def precision(*classes: type) -> Callable[[Function], Function]:

@@ -108,15 +108,21 @@ def _check(
 
 
 def _hashed_parts(value: Any) -> Collection[Any]:
-    return value if isinstance(value, tuple | frozenset) else ()
+    if isinstance(value, tuple):
+        return list(tuple.__iter__(value))  # a subclass may have no length, as e3nn's `Irrep` has none
+    return value if isinstance(value, frozenset) else ()
 
 
 def _parts(value: Any) -> Collection[Any]:
     """Return what code that prints or copies a value would go on to."""
     if isinstance(value, Tensor | nn.Module | torch.optim.Optimizer | type):
         return ()
-    if isinstance(value, list | tuple | set | frozenset | deque):
+    if isinstance(value, tuple):
+        return _hashed_parts(value)
+    if isinstance(value, list | set | frozenset | deque):
         return value
+    if isinstance(value, types.GenericAlias | types.UnionType):
+        return value.__args__
     if isinstance(value, dict):
         return [*dict.keys(value), *dict.values(value)]
     if isinstance(value, functools.partial):

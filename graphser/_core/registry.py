@@ -39,13 +39,13 @@ class Rules:
     on_load: tuple[Callable[[Any], None], ...]
     on_change: tuple[Callable[[Any], None], ...]
     precision: tuple[Callable[[type, str, Any, Any], Any], ...]
+    replaced_pickling: frozenset[type]  # the bases whose own pickle methods give way to the rules
     needs_attributes: bool  # a `before_save` edits them, so no other kind of state will do
 
 
 INCIDENTAL: set[Callable[..., Any]] = set()  # `on_load` rules that generated code can do without
 CONSTANTS: dict[int, tuple[str, str]] = {}  # by id: the module and name of a global that is stored by name
 CONTAINERS: set[type] = set()  # classes whose constructor keeps modules without looking into them
-REPLACED_PICKLING: set[type] = set()  # classes whose own pickle methods give way to the rules
 
 _rules: dict[str, dict[type, list[Any]]] = defaultdict(lambda: defaultdict(list))  # by kind, then by class
 _LIBRARIES = Path(__file__).parents[1] / "libraries"
@@ -138,6 +138,9 @@ def _gather_rules(cls: type) -> Rules:
         on_load=inherited("on_load"),
         on_change=inherited("on_change"),
         precision=inherited("precision"),
+        replaced_pickling=frozenset(
+            base for rule in inherited("replaces_pickling") for base in cls.__mro__ if rule(base)
+        ),
         needs_attributes=bool(inherited("before_save")),
     )
 

@@ -64,9 +64,17 @@ def objects_in(value: Any) -> Iterator[Any]:
             continue
         seen.add(id(item))
         if isinstance(item, dict | list | tuple):
-            pending += reversed(list(item.values()) if isinstance(item, dict) else item)
+            pending += reversed(_items_of(item))
         else:
             yield item
+
+
+def _items_of(container: Any) -> list[Any]:
+    """List what a dict, list or tuple holds. A subclass may have given its own methods another meaning."""
+    if isinstance(container, dict):
+        return list(container.values() if type(container) is OrderedDict else dict.values(container))
+    base: Any = list if isinstance(container, list) else tuple
+    return list(base.__iter__(container))
 
 
 def modules_in(value: Any) -> list[nn.Module]:

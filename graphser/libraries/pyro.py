@@ -13,7 +13,15 @@ from pyro.optim.dct_adam import DCTAdam
 from pyro.poutine.messenger import _bound_partial
 
 from graphser.libraries.torch import optim
-from graphser.rules import infers, on_load, on_save, reduces, replace_pickling, stored_as
+from graphser.rules import (
+    infers,
+    on_load,
+    on_save,
+    reduces,
+    replace_pickling,
+    replaces_pickling_if,
+    stored_as,
+)
 
 infers(AdagradRMSProp, ClippedAdam, DCTAdam)(optim.optimizer_call)
 replace_pickling(PyroModule, AutoGuide)  # which edit the live module, and drop a guide's model
@@ -55,6 +63,7 @@ class Mixin:
         self.module = module
 
 
+@replaces_pickling_if(PyroModule)
 def _is_mixed(cls: type) -> bool:
     return cls in type(PyroModule)._pyro_mixin_cache.values()
 
@@ -63,7 +72,6 @@ def _is_mixed(cls: type) -> bool:
 def class_before_mixing(cls: type) -> type:
     if not _is_mixed(cls):
         return cls
-    replace_pickling(cls)
     infers(cls)(lambda module: None)  # reading a weight would draw it from its prior
     return cls.__bases__[0]
 

@@ -29,6 +29,7 @@ from graphser.rules import (
     package_of,
     precision,
     replace_arguments,
+    replaces_pickling_if,
 )
 
 # Any other value of these two can be the name of a kernel to import, or of a repository to fetch it from.
@@ -199,6 +200,12 @@ def leave_out_kernel_forward(module: nn.Module, state: dict[str, Any]) -> None:
         and hasattr(type(module), "kernel_layer_name")
     ):
         del state["forward"]
+
+
+@replaces_pickling_if(nn.Module)
+def is_kernelized_function(cls: type) -> bool:
+    """`kernels` makes a class for each. Its `__reduce__` imports a module by a name from the file."""
+    return getattr(vars(cls).get("__reduce__"), "__module__", "").startswith("kernels.")
 
 
 @on_change(PreTrainedModel)

@@ -14,12 +14,17 @@ from torch.optim import Optimizer
 
 from graphser._core.registry import rules_for
 from graphser._core.state import RECORDING, TABLES, State, objects_in, stored_state
-from graphser._core.values.reducing import Reduction, construction_of, own_pickle_methods, reduction_of
+from graphser._core.values.reducing import (
+    WITH_ITEMS,
+    Reduction,
+    construction_of,
+    own_pickle_methods,
+    reduction_of,
+)
 from graphser.errors import Unstorable
 from graphser.graph.descriptors import StateKind
 from graphser.graph.terms import is_settable
 
-WITH_ITEMS = dict, list, set  # a module that is one of these too has items beside its attributes
 _MEMBER_CLASSES = dict(zip(TABLES, (Tensor, Tensor, nn.Module)))
 
 
@@ -31,7 +36,7 @@ class NodeState(NamedTuple):
 
 def gives_own_state(cls: type) -> bool:
     """Tell whether pickle would store anything else for an instance than its attributes."""
-    return bool(own_pickle_methods(cls) - {"__setstate__"}) or issubclass(cls, WITH_ITEMS)
+    return bool(own_pickle_methods(cls) - {"__setstate__"})
 
 
 def node_state(obj: Any) -> NodeState:

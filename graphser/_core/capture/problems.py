@@ -1,5 +1,6 @@
 """Gathers what cannot be stored, so that one error can list it all, and says where `skip=` would help."""
 
+import inspect
 import io
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -45,10 +46,13 @@ def problem_with(
         skippable &= not any(isinstance(each, Tensor | nn.Module) for each in objects_in(holders[-1]))
 
     # An iterator is a position in some data, and what is made anew would start from the beginning.
-    if any(isinstance(each, Iterator) and not isinstance(each, io.IOBase) for each in [*holders, value]):
+    iterators = [each for each in [*holders, value] if isinstance(each, Iterator)]
+    iterators = [each for each in iterators if not isinstance(each, io.IOBase)]
+    owners = [each for each in holders if callable(getattr(type(each), "state_dict", None))]
+    if iterators and owners:
+        reason += f". Save the state_dict() of the {type(owners[0]).__name__} in its place"
+    if iterators and (owners or not all(map(inspect.isgenerator, iterators))):
         skippable = False
-        if owners := [each for each in holders if callable(getattr(type(each), "state_dict", None))]:
-            reason += f". Save the state_dict() of the {type(owners[0]).__name__} in its place"
     return Problem(node, steps, reason, skippable)
 
 

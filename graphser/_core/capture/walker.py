@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from graphser._core.backend import BACKEND
-from graphser._core.capture.node_state import WITH_ITEMS, NodeState, gives_own_state, node_state
+from graphser._core.capture.node_state import NodeState, gives_own_state, node_state
 from graphser._core.capture.problems import Problem, problem_with, refusal
 from graphser._core.capture.recording import recorded_call
 from graphser._core.capture.skipping import Skipping
@@ -39,6 +39,7 @@ from graphser._core.values.containers import settle_weak
 from graphser._core.values.encoder import Encoder, truncator
 from graphser._core.values.hooks import encode_hooks, settle_hooks
 from graphser._core.values.objects import reduction_entry, refuse_dunders
+from graphser._core.values.reducing import WITH_ITEMS
 from graphser._core.values.tensors import encode_plain
 from graphser._terminal import warn
 from graphser.errors import SaveError, Unstorable

@@ -79,7 +79,7 @@ class _Patcher:
             saved_place = saved_places.get(member)
             if member in patch.replaced:
                 place: Place | None = self._replace_member(name, member, patch, saved_place, dtype)
-            elif member in patch.added and saved_place is None:
+            elif member in patch.added and (saved_place is None or saved_place.is_hook):
                 place = self._add_member(name, member, patch.added[member], dtype)
             else:
                 place = saved_place

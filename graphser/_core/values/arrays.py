@@ -3,6 +3,7 @@
 Their contents are stored as tensors, which are pinned so that `dtype=` and `device=` leave them alone.
 """
 
+import contextlib
 import math
 import operator
 import types
@@ -58,17 +59,50 @@ def encode_dtype(encoder: Encoder, dtype: np.dtype[Any]) -> Entry:
 def decode_dtype(decoder: Decoder, description: Term) -> np.dtype[Any]:
     described = decoder.decode(description)
     check_expansion_limit(described, "a NumPy dtype")
-    return npy.descr_to_dtype(described)
+    if type(described) is not dict:
+        return npy.descr_to_dtype(described)
+    dtype = np.dtype(described["layout"])
+    if described["is_record"]:
+        dtype = np.dtype((np.record, dtype))
+    return dtype if described["metadata"] is None else np.dtype(dtype, metadata=described["metadata"])
 
 
 def _describe(encoder: Encoder, dtype: np.dtype[Any]) -> Term:
-    """Return the term for a dtype's description, as in a .npy file, if that gives the same dtype again."""
-    description: Any = dtype.descr if dtype.names else dtype.str
-    if dtype.kind == "T":  # variable strings, whose `str` is no description
-        description = "T"
-    if dtype.metadata or npy.descr_to_dtype(description) != dtype:
-        raise Unstorable(f"the NumPy dtype {dtype} is not supported. Convert it with astype")
-    return encoder.encode(description)
+    """Return the term for a dtype's description: as in a .npy file if that says all, and else a dict."""
+    if dtype.kind == "T" and dtype == np.dtype("T"):  # variable strings, whose `str` is no description
+        return "T"
+    parts = [dtype[name] for name in dtype.names or ()]
+    is_simple = not any(
+        each.metadata or each.isalignedstruct or each.type is np.record for each in [dtype, *parts]
+    )
+    with contextlib.suppress(ValueError, TypeError):  # fields that overlap have no such description
+        description: Any = dtype.descr if dtype.names else dtype.str
+        if is_simple and npy.descr_to_dtype(description) == dtype:
+            return encoder.encode(description)
+    metadata = None if dtype.metadata is None else dict(dtype.metadata)
+    return encoder.encode(
+        {"layout": _layout(dtype), "is_record": dtype.type is np.record, "metadata": metadata}
+    )
+
+
+def _layout(dtype: np.dtype[Any]) -> Any:
+    """Return what `np.dtype` takes to make a dtype again, but for its metadata."""
+    if dtype.subdtype:
+        return dtype.subdtype
+    if dtype.names is None or dtype.fields is None:
+        if dtype.kind == "T" or dtype.isbuiltin == 2 or np.dtype(dtype.str) != dtype:  # 2: a library's own
+            raise Unstorable(f"the NumPy dtype {dtype} is not supported. Convert it with astype")
+        return dtype.str
+    fields = [(*dtype.fields[name], None) for name in dtype.names]  # each a dtype, an offset and any title
+    formats, offsets, titles = ([field[index] for field in fields] for index in range(3))
+    return {
+        "names": list(dtype.names),
+        "formats": formats,
+        "offsets": offsets,
+        "titles": titles,
+        "itemsize": dtype.itemsize,
+        "aligned": dtype.isalignedstruct,
+    }
 
 
 @encodes(np.generic, subclasses=True)
@@ -106,7 +140,7 @@ def encode_array(encoder: Encoder, array: np.ndarray) -> Entry:
 
     reversed_axes = tuple(axis for axis, step in enumerate(array.strides) if step < 0)
     forward = np.flip(array, reversed_axes) if reversed_axes else array
-    if dtype in _DTYPES_OF_TORCH and _has_whole_steps(forward):
+    if dtype in _DTYPES_OF_TORCH and not dtype.metadata and _has_whole_steps(forward):
         contents = add_tensor(encoder, _as_tensor(forward), PINNED)
         return (
             ("view", contents, writable, reversed_axes, None)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from graphser._core.expansion import hashable
-from graphser._core.names import MISSING
 from graphser._core.tensors.store import TensorStore
 from graphser._core.trust.resolver import Resolver
 from graphser._core.values.codecs import DECODERS
@@ -79,13 +78,16 @@ class Decoder:
         return zip(keys, decoded[1::2], strict=True)
 
     def remember(self, value: Any) -> Any:
-        """Announce the value being decoded before it is filled, so that it may hold itself."""
+        """Announce the value being decoded before it is filled, so that it may hold itself.
+
+        Return the value that counts. In a circle, decoding the entry's fields may have announced one already.
+        """
+        return self.memo.setdefault(self._in_progress[-1], value)
+
+    def replace(self, value: Any) -> Any:
+        """Announce another value in place of the one that was, and return it."""
         self.memo[self._in_progress[-1]] = value
         return value
-
-    def remembered(self) -> Any:
-        """Return what has been announced for the entry being decoded, or `MISSING`."""
-        return self.memo.get(self._in_progress[-1], MISSING)
 
     def is_decoding_again(self) -> bool:
         """Tell whether the entry being decoded was reached through itself."""

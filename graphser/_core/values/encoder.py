@@ -113,7 +113,7 @@ class Encoder:
         terms = []
         for position, (key, value) in enumerate(items):
             step: object = position
-            if type(key) in (str, int):
+            if type(key) is str or (type(key) is int and key.bit_length() <= 64):
                 step = Key(key)
                 if self.skips(step, value):
                     continue

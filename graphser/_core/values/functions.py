@@ -1,6 +1,7 @@
 """Classes, functions, bound methods and partials. A file holds their names, and never their code."""
 
 import functools
+import inspect
 import types
 from typing import Any
 
@@ -21,7 +22,7 @@ from graphser.graph.terms import is_dunder
 _LABELS = {"name": "__name__", "qualname": "__qualname__", "module": "__module__", "doc": "__doc__"}
 
 
-@encodes(type, types.MethodDescriptorType, subclasses=True, direct=True)
+@encodes(type, types.MethodDescriptorType, types.ClassMethodDescriptorType, subclasses=True, direct=True)
 def encode_class(encoder: Encoder, value: Any) -> Term:
     return encoder.entry(value, encode_word) if is_word(value) else encoder.name(value)
 
@@ -34,6 +35,8 @@ def encode_function(encoder: Encoder, value: types.FunctionType) -> Term:
         return encoder.encode(original)
     if "<" not in value.__code__.co_qualname and not encoder.live:  # it had a name, and has lost it
         return encoder.name(value)
+    if encoder.only_held and not encoder.live and value.__code__.co_qualname.startswith("<"):
+        raise Unstorable("only a call holds it, which is not worth trusting its whole module for")
     return encoder.entry(value, encode_inner)
 
 
@@ -102,12 +105,20 @@ def encode_builtin(encoder: Encoder, value: Any) -> Term:
 @encodes(types.MethodType)
 def encode_method(encoder: Encoder, method: Any) -> Entry:
     owner = method.__self__
-    function = getattr(method, "__func__", None) or getattr(type(owner), method.__name__, None)
+    function = getattr(method, "__func__", None) or _method_in_c(owner, method.__name__)
     if function is None:
         raise Unstorable(f"{method.__qualname__} is written in C and has no name. Wrap it in a function")
     if is_dunder(getattr(function, "__name__", "")):
         raise Unstorable(f"a file may not name the method {function.__name__}. Wrap it in a function")
     return "method", _encode_unbound(encoder, function, owner), encoder.encode(owner)
+
+
+def _method_in_c(owner: Any, name: str) -> Any:
+    """Find the descriptor behind a bound method that is written in C, such as `[].append` or `dict.fromkeys`."""
+    class_method = inspect.getattr_static(owner, name, None) if isinstance(owner, type) else None
+    if isinstance(class_method, types.ClassMethodDescriptorType):
+        return class_method
+    return getattr(type(owner), name, None)
 
 
 def _encode_unbound(encoder: Encoder, function: Any, owner: Any) -> Term:
@@ -135,6 +146,8 @@ def decode_method(decoder: Decoder, function: Term, owner: Term) -> Any:
     obj = decoder.decode(owner)
     if isinstance(unbound, types.MethodDescriptorType):
         return unbound.__get__(obj)
+    if isinstance(unbound, types.ClassMethodDescriptorType):
+        return unbound.__get__(None, obj)
     return types.MethodType(unbound, obj)
 
 

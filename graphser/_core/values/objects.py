@@ -8,6 +8,7 @@ import contextlib
 import copyreg
 import dataclasses
 import functools
+import inspect
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,8 +16,8 @@ from typing import Any
 import torch
 
 from graphser._core.expansion import check_expansion_limit
-from graphser._core.names import MISSING, global_name, name_of
-from graphser._core.registry import REPLACED_PICKLING, Rules, rules_for
+from graphser._core.names import global_name, name_of
+from graphser._core.registry import Rules, rules_for
 from graphser._core.state import slots_of, state_with_slots
 from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
@@ -65,7 +66,7 @@ def _reduction(value: Any, rules: Rules) -> Reduction | str:
         return Reduction(*rules.reduce(value))
     if rules.infer and (call := rules.infer(value)):
         return _by_attributes(value, functools.partial(cls, **call.kwargs), call.args)
-    if not REPLACED_PICKLING.isdisjoint(cls.__mro__) and not own_pickle_methods(cls):
+    if rules.replaced_pickling and not own_pickle_methods(cls):
         return _by_attributes(value, _NEW_OBJECT, (cls,))
     if not (rules.needs_attributes and _is_written_in_python(cls)):
         return reduction_of(value)
@@ -114,6 +115,8 @@ def reduction_entry(encoder: Encoder, value: Any, reduction: Reduction) -> Term:
 def _encode_reduction(encoder: Encoder, value: Any, reduction: Reduction) -> Entry:
     """Return the entry that rebuilds a value as a reduction says."""
     kind, builder, args, keywords = construction_of(reduction)
+    if kind == "object" and _new_needs_arguments(builder) and not _is_written_in_python(builder):
+        raise Unstorable(f"the __new__ of {builder.__qualname__} takes arguments. Give it a __getnewargs__")
     setter = reduction.state_setter
     if not callable(setter):
         refuse_unsettable_state(value, reduction.state, as_attributes=setter is _AS_ATTRIBUTES)
@@ -121,7 +124,7 @@ def _encode_reduction(encoder: Encoder, value: Any, reduction: Reduction) -> Ent
         builder_name = encoder.name(builder)
         args_term = encoder.encode(args)
         keyword_terms = tuple(encoder.pairs(keywords.items()))
-    if building.met_again and not _holds_its_arguments(value, [*args, *keywords.values()]):
+    if building.met_again and not _can_be_completed(value, [*args, *keywords.values()]):
         raise Unstorable("it is among the arguments that its __reduce__ makes up")
     entry = ObjectEntry(
         kind,
@@ -136,8 +139,10 @@ def _encode_reduction(encoder: Encoder, value: Any, reduction: Reduction) -> Ent
     return without_defaults(entry)
 
 
-def _holds_its_arguments(value: Any, arguments: list[Any]) -> bool:
-    """Tell whether an object keeps its arguments as they are, so that they may be filled after it is made."""
+def _can_be_completed(value: Any, arguments: list[Any]) -> bool:
+    """Tell whether an object may be made before its arguments are full: it keeps them, or is a set."""
+    if isinstance(value, set):
+        return True
     held = [*state_with_slots(value).values(), *(value if isinstance(value, tuple) else ())]
     return {id(each) for each in arguments if type(each) not in ATOMS} <= set(map(id, held))
 
@@ -164,15 +169,14 @@ def _has_setstate(cls: type) -> bool:
 
 def decode_object(kind: str, decoder: Decoder, *fields: Term) -> Any:
     entry = ObjectEntry(kind, *fields)
-    obj = _construct(decoder, entry)
-
-    # In a circle that leads through the arguments, decoding those has made the object once already, from
-    # containers that were not yet full. That instance is the one to which the others refer.
-    earlier = decoder.remembered()
-    if earlier is not MISSING:
-        getattr(earlier, "__dict__", {}).update(getattr(obj, "__dict__", {}))
-        obj = earlier
-    decoder.remember(obj)
+    made = _construct(decoder, entry)
+    obj = decoder.remember(made)
+    if obj is not made:
+        # A circle through the arguments has made the object once already, from containers that were not
+        # yet full. The others refer to that instance, so it gets what this one has.
+        getattr(obj, "__dict__", {}).update(getattr(made, "__dict__", {}))
+        if isinstance(obj, set):
+            set.update(obj, made)
     if entry.kind == "object" or not decoder.is_decoding_again():
         _fill(decoder, entry, obj)
     return obj
@@ -186,7 +190,7 @@ def _construct(decoder: Decoder, entry: ObjectEntry) -> Any:
     name = entry.builder
     if entry.kind == "object":
         cls = _plain_class(decoder.names.resolve(name), name)
-        return cls.__new__(cls)
+        return object.__new__(cls) if _new_needs_arguments(cls) else cls.__new__(cls)
     builder = decoder.names.resolve_callable(name)
     args = decoder.decode(entry.args)
     keywords = dict(decoder.pairs(entry.keywords))
@@ -194,6 +198,18 @@ def _construct(decoder: Decoder, entry: ObjectEntry) -> Any:
     if entry.kind == "new":
         return _plain_class(builder, name).__new__(builder, *args, **keywords)
     return builder(*args, **keywords)
+
+
+def _new_needs_arguments(cls: type) -> bool:
+    """Tell whether `cls.__new__(cls)` would fail, as it does in pickle without a `__getnewargs__`."""
+    new = cls.__new__
+    if not isinstance(new, types.FunctionType):
+        return False
+    try:
+        inspect.signature(new).bind(cls)
+    except TypeError:
+        return True
+    return False
 
 
 def _plain_class(cls: Any, name: Name) -> Any:

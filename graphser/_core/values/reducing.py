@@ -11,10 +11,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from graphser._core.registry import REPLACED_PICKLING
+from torch import nn
+
+from graphser._core.registry import rules_for
 from graphser._core.state import objects_in, reset_container
 from graphser._core.trust.table import is_stock_class
 from graphser.errors import Unstorable
+
+WITH_ITEMS = dict, list, set  # a module that is one of these too has more to it than its attributes
 
 _PROTOCOL = 4
 _PICKLE_METHODS = (
@@ -63,16 +67,20 @@ def own_pickle_methods(cls: type) -> set[str]:
     """Name the pickle methods of a class that graphser obeys.
 
     Those of the default table are left out, and those that a library's rules replace: the attributes say
-    more than they do. A function given to `copyreg.pickle` counts as `__reduce_ex__`.
+    more than they do. A function given to `copyreg.pickle` counts as `__reduce_ex__`, and so does the one
+    that a module inherits if it has items.
     """
     found = {"__reduce_ex__"} if cls in copyreg.dispatch_table else set()
     if is_stock_class(cls):  # and so are its bases, in all but name
         return found
+    if issubclass(cls, nn.Module) and issubclass(cls, WITH_ITEMS):
+        found.add("__reduce_ex__")
+    replaced = rules_for(cls).replaced_pickling
     remaining = set(_PICKLE_METHODS)
     for base in cls.__mro__[:-1]:
         defined = remaining.intersection(vars(base))
         remaining -= defined
-        if defined and base not in REPLACED_PICKLING and not is_stock_class(base):
+        if defined and base not in replaced and not is_stock_class(base):
             found |= defined
     return found
 

@@ -170,7 +170,7 @@ def decode_unusual(decoder: Decoder, *fields: Term) -> Tensor:
     if entry.reduction is None:  # which has noted the tensor itself
         decoder.objects.append(tensor)
     if entry.data[0] == "wrapper" or entry.reduction is not None:
-        return decoder.remember(_converted_by_class(tensor, decoder.tensors.placement.dtype))
+        return decoder.replace(_converted_by_class(tensor, decoder.tensors.placement.dtype))
     return tensor
 
 

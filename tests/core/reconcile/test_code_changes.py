@@ -232,12 +232,13 @@ def test_an_upgraded_library(monkeypatch):
 
 @pytest.mark.parametrize("name", [name for name in zoo.CASES if name not in zoo.MAY_REFUSE][:-3])
 def test_a_mere_change_of_version_changes_nothing(name, monkeypatch):
-    model, _ = zoo.CASES[name]()
+    with warnings.catch_warnings(action="ignore"):  # torch's, about quantizing
+        model, _ = zoo.CASES[name]()
     data = graphser.dumps(model)
     monkeypatch.setattr(torch, "__version__", "99.0")
     monkeypatch.setattr(gpytorch, "__version__", "99.0")
     with warnings.catch_warnings(action="ignore"):
-        assert_same(graphser.loads(data, trust="zoo"), model)
+        assert_same(graphser.loads(data, trust=["zoo", "torch.ao", "torch.ScriptObject"]), model)
 
 
 def test_globals_that_a_constructor_passes_on_are_left_alone(install):

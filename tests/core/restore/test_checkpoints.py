@@ -84,13 +84,13 @@ def test_a_scheduler_saved_before_the_first_step_does_not_warn():
         again(resuming.start("StepLR"))["scheduler"].step()
 
 
-def test_a_schedulers_function_needs_a_name_and_trust():
+def test_a_schedulers_function_needs_trust():
     run = resuming.start("LambdaLR")
     with pytest.raises(UntrustedError, match="resuming.decay"):
         again(run)
     run["scheduler"].lr_lambdas = [top_level_lambda]
-    with pytest.raises(SaveError, match="(?s)scheduler.lr_lambdas.*named function"):
-        graphser.dumps(run)
+    with pytest.raises(UntrustedError, match="test_checkpoints.<lambda>"):
+        again(run)
 
 
 def test_a_scaler_in_the_middle_of_a_step_is_refused_with_the_reason():

@@ -39,13 +39,8 @@ OTHER_SPELLINGS = {
 }
 
 REVIEWED_CALLS = {
-    *(
-        "collections.Counter",
-        "decimal.Decimal",
-        "fractions.Fraction",
-        "random.Random",
-        "types.SimpleNamespace",
-    ),
+    *("collections.Counter", "decimal.Decimal", "fractions.Fraction", "random.Random"),
+    *("types.SimpleNamespace", "torch.torch_version.TorchVersion"),
     *("datetime.date", "datetime.datetime", "datetime.time", "datetime.timedelta", "datetime.timezone"),
     "graphser.libraries.tokenizers.from_json",
     "torch.nn.utils.rnn.PackedSequence",

@@ -205,9 +205,9 @@ def test_skip_refuses_parameters_and_misspellings(skip, message):
         graphser.dumps(nn.Sequential(nn.LayerNorm(2)), skip=skip)
 
 
-def test_a_lambda_at_the_top_of_a_script_is_refused():
+def test_a_lambda_without_source_is_refused():
     code = "import graphser\ntry: graphser.dumps({'f': lambda: 1})\nexcept graphser.SaveError as e: print(e)"
-    assert "f: it is a lambda at the top level of a script. Use a named function" in run_code(code)
+    assert "f: the source of __main__.<lambda> cannot be read" in run_code(code)
 
 
 def test_metadata_is_plain_data():
