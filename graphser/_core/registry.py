@@ -32,7 +32,7 @@ class Rules:
     overrides: tuple[Callable[[type, Call, Mapping[str, Any]], Call | None], ...]
     guards: tuple[Callable[[Any, Call, bool], AbstractContextManager[None]], ...]
     costs: tuple[Callable[[Any, Call], int], ...]
-    reduce: Callable[[Any], tuple[Any, ...]] | None
+    reduce: Callable[[Any], tuple[Any, ...] | str] | None
     unwrap: tuple[Callable[[Any], Any], ...]
     on_save: tuple[Callable[[Any, dict[str, Any]], None], ...]
     on_fill: tuple[Callable[[Any], None], ...]

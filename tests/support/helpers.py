@@ -7,6 +7,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import torch
+
 # The tests import the judge's functions from here.
 from judge import assert_same, assert_same_tensor, bits  # noqa: F401
 
@@ -39,3 +41,17 @@ def python(*args, cwd=None, check=True, **options):
 
 def run_code(code, *args, **options):
     return python("-c", textwrap.dedent(code), *args, **options).stdout
+
+
+def trusting_roundtrip(obj, **options):
+    """Save and load, with trust in all that the file names."""
+    data = graphser.dumps(obj)
+    return graphser.loads(data, trust=graphser.inspect(io.BytesIO(data)).untrusted, **options)
+
+
+def pickled(obj):
+    """Return the copy that pickle makes, through torch so that tensors keep sharing their memory."""
+    stream = io.BytesIO()
+    torch.save(obj, stream, pickle_protocol=4)
+    stream.seek(0)
+    return torch.load(stream, weights_only=False)

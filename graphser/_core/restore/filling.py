@@ -43,6 +43,7 @@ def apply_reduction(obj: Any, node: NodeDescriptor, decoder: Decoder) -> State:
     made = reduced_instance(node, decoder)
     if made is not obj:  # something refers to `obj` already, so that takes the other's place
         set_state(obj, type(made), state_with_slots(made))
+        object.__setattr__(made, "__dict__", vars(obj))  # for any closure that has captured the other
     return vars(obj)
 
 

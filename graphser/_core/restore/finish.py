@@ -33,8 +33,9 @@ def finish(model: Assembly, made: Construction) -> Restored:
     _set_properties(model, made)
     root = model.decoder.decode(plan.part.root)
     restore_recordings(model, made)
-    nodes = [model.instances[name] for name in reversed(plan.held)]
-    for obj in {id(each): each for each in nodes + model.decoder.objects}.values():  # a reduced node is both
+    for name in reversed(plan.held):
+        _run_on_load_rules(model.instances[name])
+    for obj in model.decoder.objects:
         _run_on_load_rules(obj)
     if plan.overrides:
         _run_on_change_rules(model)

@@ -100,7 +100,8 @@ def decode_alias(decoder: Decoder, origin_term: Term, *terms: Term) -> Any:
     """Subscript one of typing's forms, or a generic class."""
     origin = _checked_type(decoder.decode(origin_term))
     arguments = _decode_arguments(decoder, terms)
-    if isinstance(origin, _ALIASES) or (origin is typing.Annotated and type(terms[0]) is str):
+    has_words = any(type(term) is not tuple or len(term) != 1 for term in terms)
+    if isinstance(origin, _ALIASES) or (origin is typing.Annotated and has_words):
         raise FormatError("The file holds an annotation that no saved value has.")
     if origin is typing.Annotated:  # all that follows the type is data
         _checked_type(arguments[0])
@@ -112,18 +113,32 @@ def decode_alias(decoder: Decoder, origin_term: Term, *terms: Term) -> Any:
 
 
 def _encode_arguments(encoder: Encoder, arguments: tuple[Any, ...], *, as_words: bool = True) -> list[Term]:
-    """Return a term for each argument: a word for a few builtins, and else a tuple of its own term."""
+    """Return a term for each argument: a word for a few builtins, and else a tuple of its own term.
+
+    The list of a `Callable`'s parameters is the tuple `("list", terms)`.
+    """
     terms: list[Term] = []
     for index, argument in enumerate(arguments):
-        is_builtin = any(argument is cls for cls in _ONLY_AS_ARGUMENTS.values())
-        terms.append(argument.__name__ if is_builtin and as_words else (encoder.encode(argument, index),))
+        if as_words and type(argument) is list:
+            terms.append(("list", tuple(_encode_arguments(encoder, tuple(argument)))))
+        elif as_words and any(argument is cls for cls in _ONLY_AS_ARGUMENTS.values()):
+            terms.append(argument.__name__)
+        else:
+            terms.append((encoder.encode(argument, index),))
     return terms
 
 
 def _decode_arguments(decoder: Decoder, terms: tuple[Term, ...]) -> tuple[Any, ...]:
-    arguments = []
+    arguments: list[Any] = []
     for term in terms:
-        arguments.append(_ONLY_AS_ARGUMENTS[term] if type(term) is str else decoder.decode(term[0]))
+        match term:
+            case str(word):
+                arguments.append(_ONLY_AS_ARGUMENTS[word])
+            case ("list", tuple(items)):
+                arguments.append(list(_decode_arguments(decoder, items)))
+            case _:
+                (value,) = decoder.each(term)
+                arguments.append(value)
     check_expansion_limit(arguments, "an annotation")
     return tuple(arguments)
 

@@ -61,7 +61,7 @@ def decode_dtype(decoder: Decoder, description: Term) -> np.dtype[Any]:
     check_expansion_limit(described, "a NumPy dtype")
     if type(described) is not dict:
         return npy.descr_to_dtype(described)
-    dtype = np.dtype(described["layout"])
+    dtype: np.dtype[Any] = np.dtype(described["layout"])
     if described["is_record"]:
         dtype = np.dtype((np.record, dtype))
     return dtype if described["metadata"] is None else np.dtype(dtype, metadata=described["metadata"])

@@ -47,6 +47,8 @@ def uncompiled(function: Any) -> Any:
     """
     while getattr(function, "__dict__", {}).get("_torchdynamo_wrapper_id") == id(function):
         function = function._torchdynamo_orig_callable
+        if getattr(function, "__globals__", {}).get("__name__") == "torch._dynamo.external_utils":
+            function = function.__wrapped__  # torch wraps its own functions once more before compiling
     return function
 
 
@@ -114,7 +116,7 @@ def encode_method(encoder: Encoder, method: Any) -> Entry:
 
 
 def _method_in_c(owner: Any, name: str) -> Any:
-    """Find the descriptor behind a bound method that is written in C, such as `[].append` or `dict.fromkeys`."""
+    """Find the descriptor behind a bound method written in C, such as `[].append` or `dict.fromkeys`."""
     class_method = inspect.getattr_static(owner, name, None) if isinstance(owner, type) else None
     if isinstance(class_method, types.ClassMethodDescriptorType):
         return class_method

@@ -21,7 +21,7 @@ from graphser._core.registry import Rules, rules_for
 from graphser._core.state import slots_of, state_with_slots
 from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
-from graphser._core.values.encoder import Encoder
+from graphser._core.values.encoder import Encoder, Key
 from graphser._core.values.reducing import Reduction, construction_of, own_pickle_methods, reduction_of
 from graphser.errors import FormatError, Unstorable
 from graphser.graph import Name, Term
@@ -63,7 +63,8 @@ def _reduction(value: Any, rules: Rules) -> Reduction | str:
     """Say how a value is rebuilt: as its rules have it, and else as pickle would."""
     cls: Any = type(value)
     if rules.reduce:
-        return Reduction(*rules.reduce(value))
+        answer = rules.reduce(value)
+        return answer if isinstance(answer, str) else Reduction(*answer)
     if rules.infer and (call := rules.infer(value)):
         return _by_attributes(value, functools.partial(cls, **call.kwargs), call.args)
     if rules.replaced_pickling and not own_pickle_methods(cls):
@@ -101,7 +102,7 @@ def _encode_object(encoder: Encoder, value: Any, reduction: Reduction) -> Entry:
         state = encoder.prepare(value, reduction.state)
         items_are_attributes = getattr(value, "__dict__", None) is value
         if items_are_attributes and not hasattr(type(value), "__setstate__"):
-            refuse_dunders(state)
+            note_dunders(encoder, state)
             state = value
         reduction = reduction._replace(state=state)
     return _encode_reduction(encoder, value, reduction)
@@ -119,7 +120,7 @@ def _encode_reduction(encoder: Encoder, value: Any, reduction: Reduction) -> Ent
         raise Unstorable(f"the __new__ of {builder.__qualname__} takes arguments. Give it a __getnewargs__")
     setter = reduction.state_setter
     if not callable(setter):
-        refuse_unsettable_state(value, reduction.state, as_attributes=setter is _AS_ATTRIBUTES)
+        refuse_unsettable_state(encoder, value, reduction.state, as_attributes=setter is _AS_ATTRIBUTES)
     with encoder.building() as building:
         builder_name = encoder.name(builder)
         args_term = encoder.encode(args)
@@ -147,13 +148,16 @@ def _can_be_completed(value: Any, arguments: list[Any]) -> bool:
     return {id(each) for each in arguments if type(each) not in ATOMS} <= set(map(id, held))
 
 
-def refuse_unsettable_state(value: Any, state: Any, *, as_attributes: bool = False) -> None:
+def refuse_unsettable_state(encoder: Encoder, value: Any, state: Any, *, as_attributes: bool = False) -> None:
     """Refuse a state for which a load would refuse the file."""
     if state is None or state is value:
         return
     if not as_attributes and _has_setstate(type(value)):
         if isinstance(state, dict):
-            refuse_dunders(state.keys() & getattr(value, "__dict__", {}).keys())
+            note_dunders(encoder, {key: state[key] for key in getattr(value, "__dict__", {}) if key in state})
+        return
+    if isinstance(state, dict):
+        note_dunders(encoder, state)
         return
     parts = _attributes_and_slots(state)
     if parts is None:
@@ -242,7 +246,8 @@ def _fill(decoder: Decoder, entry: ObjectEntry, obj: Any) -> None:
             setter(obj, state)
         else:
             _set_as_attributes(decoder, entry, obj, state)
-    decoder.objects.append(obj)
+    if not isinstance(obj, torch.nn.Module | torch.optim.Optimizer):  # those are nodes
+        decoder.objects.append(obj)
 
 
 def _add_items(obj: Any, items: list[Any]) -> None:
@@ -341,6 +346,17 @@ def refuse_dunders(keys: Iterable[str]) -> None:
     """In a save, refuse an object with an attribute that a file may not set."""
     for key in _forbidden_keys(keys):
         raise Unstorable(f"it has the attribute {key!r}, which a file may not set")
+
+
+def note_dunders(encoder: Encoder, attributes: dict[str, Any]) -> None:
+    """As `refuse_dunders`, but refuse each such attribute by itself, so that `skip=` can leave it out."""
+    for key in _forbidden_keys(attributes):
+        if type(key) is not str:
+            refuse_dunders([key])
+        if not encoder.skips(key, attributes[key]):
+            encoder.path.append(Key(key))
+            encoder.refuse(attributes[key], Unstorable(f"a file may not set the attribute {key!r}"))
+            encoder.path.pop()
 
 
 def _check_stored_keys(keys: Iterable[Any]) -> None:

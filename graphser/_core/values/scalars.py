@@ -1,6 +1,7 @@
 """Small immutable values: numbers, ranges, paths, enums, and torch's dtypes, devices and sizes."""
 
 import enum
+import functools
 import pathlib
 import re
 from typing import Any
@@ -142,9 +143,15 @@ def decode_limits(decoder: Decoder, dtype_name: str) -> torch.finfo | torch.iinf
     return torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
 
 
-@encodes(torch.device)
-def encode_device(encoder: Encoder, value: torch.device) -> Entry:
-    return "device", str(value)
+_device_named = functools.cache(torch.device)
+
+
+@encodes(torch.device, direct=True)
+def encode_device(encoder: Encoder, value: torch.device) -> Term:
+    """Store equal devices as one, as a load makes them, so that saving again gives the same bytes."""
+    device = _device_named(str(value))
+    known = encoder.memo.get(id(device))
+    return encoder.entry(device, lambda encoder, device: ("device", str(device))) if known is None else known
 
 
 @decodes("device")

@@ -22,8 +22,8 @@ from graphser._core.values.decoder import Decoder
 from graphser._core.values.encoder import Encoder
 from graphser._core.values.hooks import encode_hooks
 from graphser._core.values.objects import (
+    note_dunders,
     reduction_entry,
-    refuse_dunders,
     refuse_unsettable_state,
     set_attributes,
     set_pickled_state,
@@ -111,7 +111,7 @@ def _encode_unusual(encoder: Encoder, tensor: Tensor) -> Entry:
         state, reduction = _encode_pickled(encoder, tensor)
     if state or reduction is not None:
         attributes = {}
-    refuse_dunders(attributes)
+    note_dunders(encoder, attributes)
     entry = TensorEntry(
         kind="tensor",
         dtype=dtype_name(dtype),
@@ -152,7 +152,7 @@ def _encode_pickled(encoder: Encoder, tensor: Tensor) -> tuple[tuple[Term, ...],
         state = reduction.args[3] if len(reduction.args) > 3 else None
     if type(state) is dict:
         state = encoder.prepare(tensor, state)
-    refuse_unsettable_state(tensor, state)
+    refuse_unsettable_state(encoder, tensor, state)
     return (encoder.encode(state),), None
 
 

@@ -1,0 +1,188 @@
+"""The public interface for rules."""
+
+import threading
+
+import pytest
+import torch
+from helpers import graph_of, python, roundtrip
+from torch import nn
+
+import graphser
+from graphser.rules import Rule, add_rule
+
+
+class Counter(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.fc = nn.Linear(2, width)
+        self.lock = threading.Lock()
+        self.cache = "stale"
+
+
+class SameConstructor(Counter):
+    pass
+
+
+class OtherConstructor(Counter):
+    def __init__(self):
+        super().__init__(3)
+
+
+class Helper:
+    def __init__(self, size=1):
+        self.size = size
+        self.lock = threading.Lock()
+
+
+class SlottedHelper:
+    __slots__ = ("lock", "size")
+    __init__ = Helper.__init__
+
+
+class ShyHelper(Helper):
+    def __getstate__(self):
+        raise TypeError("not for pickle")
+
+    __setstate__ = __getstate__
+
+
+class LockRule(Rule):
+    def before_save(self, obj, state):
+        del state["lock"]
+
+    def after_load(self, obj):
+        obj.lock = threading.Lock()
+
+
+class CounterRule(LockRule):
+    def arguments(self, obj):
+        return (), {"width": obj.fc.out_features}
+
+    def clear_caches(self, obj):
+        obj.cache = None
+
+
+@pytest.mark.parametrize("make", [lambda: Counter(3), Helper, SlottedHelper, ShyHelper])
+def test_a_rule_takes_effect_at_once_and_until_it_is_removed(make):
+    obj = make()
+    lock = obj.lock
+    with pytest.raises(graphser.SaveError):
+        graphser.dumps([obj])
+    handle = add_rule(type(obj), LockRule())
+    (loaded,) = roundtrip([obj], trust=[type(obj)])
+    assert obj.lock is lock and loaded.lock is not lock and loaded.lock.acquire()
+    handle.remove()
+    handle.remove()
+    with pytest.raises(graphser.SaveError):
+        graphser.dumps([obj])
+
+
+def test_a_rule_grants_no_trust():
+    with add_rule(Counter, LockRule()), pytest.raises(graphser.UntrustedError, match="Counter"):
+        roundtrip(Counter(3))
+
+
+@pytest.mark.filterwarnings("ignore:override")
+def test_arguments_give_a_module_a_call():
+    with add_rule(Counter, CounterRule()):
+        nodes = graph_of([Counter(3), SameConstructor(4), OtherConstructor()]).nodes
+        loaded = roundtrip(Counter(3), trust=[Counter], override={"": {"width": 5}})
+    assert [(nodes[name].origin, nodes[name].kwargs) for name in "012"] == [
+        ("inferred", {"width": 3}),
+        ("inferred", {"width": 4}),
+        ("assembled", {}),
+    ]
+    assert loaded.fc.out_features == 5 and loaded.cache is None
+
+
+def test_arguments_rebuild_any_other_object():
+    class HelperRule(Rule):
+        def arguments(self, obj):
+            return (), {"size": obj.size}
+
+        def before_save(self, obj, state):
+            del state["lock"]
+
+    helper = Helper(4)
+    helper.note = "set later"
+    with add_rule(Helper, HelperRule()):
+        (loaded,) = roundtrip([helper], trust=[Helper])
+    assert (loaded.size, loaded.note) == (4, "set later") and loaded.lock.acquire()
+
+
+def test_caches_are_cleared_only_by_a_change():
+    with add_rule(Counter, CounterRule()):
+        assert roundtrip(Counter(3), trust=[Counter]).cache == "stale"
+        assert roundtrip(Counter(3), trust=[Counter], freeze=True).cache is None
+
+
+def test_a_rule_for_a_class_of_the_default_table():
+    class Halve(Rule):
+        def after_load(self, obj):
+            obj.p /= 2
+
+    with add_rule(nn.Dropout, Halve()):
+        assert roundtrip(nn.Dropout(0.5)).p == 0.25
+    assert roundtrip(nn.Dropout(0.5)).p == 0.5
+
+
+class Unit(torch.Tensor):
+    pass
+
+
+def test_a_rule_for_a_tensor():
+    tensor = torch.ones(2).as_subclass(Unit)
+    tensor.lock = threading.Lock()
+    with add_rule(Unit, LockRule()):
+        assert roundtrip([tensor], trust=[Unit])[0].lock.acquire()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [(lambda obj: (1, 2), "must return"), (lambda obj: obj.typo, "AttributeError")]
+)
+def test_a_mistake_in_arguments_is_reported(arguments, message):
+    rule = LockRule()
+    rule.arguments = arguments
+    with add_rule(Counter, rule), pytest.raises(graphser.SaveError, match=f"LockRule.arguments.*{message}"):
+        graphser.dumps(Counter(3))
+
+
+@pytest.mark.parametrize(
+    ("cls", "rule", "message"),
+    [
+        (Counter, LockRule, "an instance of a Rule"),
+        ("Counter", LockRule(), "a class"),
+        (Counter, Rule(), "nothing"),
+    ],
+)
+def test_add_rule_checks_what_it_is_given(cls, rule, message):
+    with pytest.raises(graphser.GraphserError, match=message):
+        add_rule(cls, rule)
+
+
+PACKAGE = {
+    "shapes.py": "import threading\nclass Shape:\n    def __init__(self): self.lock = threading.Lock()\n",
+    "shapes_rules.py": "import shapes, test_rules as t\nt.add_rule(shapes.Shape, t.LockRule())\n",
+    "broken.py": "class Thing: pass\n",
+    "shapes-1.dist-info/METADATA": "Name: shapes\nVersion: 1\n",
+    "shapes-1.dist-info/entry_points.txt": "[graphser.rules]\nshapes = shapes_rules\nbroken = absent\n",
+    "use.py": """
+import sys, torch, graphser, shapes, broken
+graphser.dumps(torch.nn.ReLU())
+print("shapes_rules" in sys.modules)
+print(graphser.loads(graphser.dumps([shapes.Shape()]), trust=["shapes"])[0].lock.acquire())
+for _ in range(2):
+    try:
+        graphser.dumps([broken.Thing()])
+    except graphser.GraphserError as error:
+        print(str(error)[:47])
+""",
+}
+
+
+def test_an_entry_point_is_loaded_when_one_of_its_classes_is_first_met(tmp_path):
+    (tmp_path / "shapes-1.dist-info").mkdir()
+    for name, text in PACKAGE.items():
+        (tmp_path / name).write_text(text)
+    failure = "The rules for broken failed to load from absent"
+    assert python(tmp_path / "use.py").stdout.splitlines() == ["False", "True", failure, failure]
