@@ -21,7 +21,7 @@ def load(name):
 
 def test_the_fixtures_hold_every_kind_of_value():
     """A new kind needs a new fixture beside these."""
-    graphs = [graphser.inspect(path) for path in FOLDER.glob("*.gser")]
+    graphs = [graphser.inspect(path) for path in FOLDER.parent.glob("format-*/*.gser")]
     assert {entry[0] for graph in graphs for entry in graph.values} == set(DECODERS)
 
 

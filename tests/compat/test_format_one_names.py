@@ -32,7 +32,8 @@ def load(name, trust=()):
 
 def test_every_trusted_name_of_graphser_is_stored_by_a_fixture():
     """A new name needs a new fixture beside these."""
-    stored = {str(name) for path in FOLDER.glob("*.gser") for name in graphser.inspect(path).names}
+    paths = FOLDER.parent.glob("format-*/*.gser")
+    stored = {str(name) for path in paths for name in graphser.inspect(path).names}
     own = {name for name in TRUSTED_NAMES if name.startswith("graphser.")}
     assert own
     assert own - stored == set()
