@@ -23,7 +23,7 @@ from graphser.graph import CHUNK, Block
 from graphser.graph.blocks import DTYPES
 from graphser.graph.limits import MAX_DIMENSIONS, MAX_HEADER
 
-FORMAT = 1
+FORMAT = 2
 ALIGNMENT = 64
 LENGTH_SIZE = 8  # bytes that give the header's length
 CHECKSUM_SIZE = 8

@@ -128,7 +128,7 @@ WRONG = {
     "gzip": (lambda: gzip.compress(DATA), "gzip. Unpack"),
     "bzip2": (lambda: bz2.compress(DATA), "bzip2. Unpack"),
     "xz": (lambda: lzma.compress(DATA), "xz. Unpack"),
-    "newer": (from_the_future, "format version 2.*upgrade graphser"),
+    "newer": (from_the_future, "format version 3.*upgrade graphser"),
     "text": (lambda: b"weight,bias\n1,2\n", "not a graphser file"),
 }
 
