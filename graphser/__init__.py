@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from graphser.api import apply as apply
     from graphser.api import dumps as dumps
     from graphser.api import inspect as inspect
     from graphser.api import load as load
@@ -45,7 +46,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "errors": ["FormatError", "GraphserError", "RestoreError", "SaveError", "UntrustedError"],
-    "api": ["dumps", "inspect", "load", "loads", "rebuild", "save"],
+    "api": ["apply", "dumps", "inspect", "load", "loads", "rebuild", "save"],
     "recording": ["register"],
     "graph": ["Graph", "NodeDescriptor", "NodePointer", "ParamPointer", "SplitDescriptor"],
     "manager": ["GraphManager"],

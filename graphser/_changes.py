@@ -1,10 +1,13 @@
-"""Applies the options of a load that change the model afterwards, in their order."""
+"""Applies the options that change a model, after a load or in `apply`, in their order."""
 
-from collections.abc import Iterator, KeysView, ValuesView
+import warnings
+from collections.abc import Iterable, Iterator, KeysView, ValuesView
 from numbers import Integral
 from typing import Any
 
-from graphser._core import Restored
+from torch import nn
+
+from graphser._core import Restored, Walker, objects_in
 from graphser.errors import GraphserError, RestoreError
 from graphser.options import LoadOptions
 from graphser.rules import rules_for
@@ -22,34 +25,74 @@ def apply_changes(restored: Restored, options: LoadOptions) -> Any:
         return root
     options = {**options, "freeze": _plain(options.get("freeze")), "unlock": _plain(options.get("unlock"))}
     try:
+        index = Index(root, tops, prefix)
+        if not index.modules and _warn_of_idle_options(index, options):
+            return root
         sync = None
         if found := optimizers.among(tops):
-            sync = optimizers.OptimizerSync(
-                found, tops, Index(root, tops, prefix), saved_parameters, options["unlock"]
-            )
+            sync = optimizers.OptimizerSync(found, tops, index, saved_parameters, options["unlock"])
         if has_changes:
-            _change(Index(root, tops, prefix), options)
+            _change(index, options)
         if sync is not None:
             sync.update(Index(root, tops, prefix))
     except GraphserError:
         raise
     except Exception as error:
         raise RestoreError(
-            f"Applying the options to the loaded model failed with {error!r}. Load it without them to see "
-            "what it holds."
+            f"Applying the options to the model failed with {error!r}. Look at what it holds without them."
         ) from error
     return root
+
+
+def as_restored(obj: Any) -> Restored:
+    """Describe a live object as a load would have, with its modules and optimizers under the same names."""
+    walker = Walker(live=True, lenient=True)
+    nodes = walker.walk(obj).nodes
+    children = {child.target_id for node in nodes.values() for child in node.children.values() if child}
+    tops = {name: walker.objects[name] for name, node in nodes.items() if node.held and name not in children}
+    # An optimizer inside another object, as in Pyro, is that object's to manage, unless it is a scheduler.
+    given = {id(each) for item in objects_in(obj) for each in (item, getattr(item, "optimizer", None))}
+    ours = {name: top for name, top in tops.items() if isinstance(top, nn.Module) or id(top) in given}
+    return Restored(root=obj, tops=ours, prefix="", saved_parameters={})
+
+
+def clear_caches(modules: Iterable[nn.Module]) -> None:
+    """Have these modules drop what they computed before they were changed."""
+    for module in modules:
+        for rule in rules_for(type(module)).on_change:
+            rule(module)
+
+
+def _warn_of_idle_options(index: Index, options: LoadOptions) -> bool:
+    """Warn of the options that have nothing to act on where there is no module. Tell whether all are such."""
+    given = [key for key in ("freeze", "unlock", "batchnorm") if options.get(key) not in (None, False)]
+    has_loose_parameters = bool(index.named)
+    idle = [key for key in given if key == "batchnorm" or not has_loose_parameters]
+    if idle:
+        warnings.warn(
+            f"There is no module here, so {' and '.join(idle)} had no effect. If these are only weights, "
+            "fill a model with graphser.load_into, and give the options to graphser.apply.",
+            stacklevel=4,
+        )
+    return idle == given and not options.get("dense")
 
 
 def _change(index: Index, options: LoadOptions) -> None:
     modes = batchnorm.choose(index, options.get("batchnorm"))
     decisions = freezing.decide(index, options["freeze"], options["unlock"])
+    folded = [name for name, mode in modes.items() if mode == "fold"]
+    if folded and options.get("example_inputs") is None:
+        raise RestoreError(
+            'batchnorm="fold" runs the model once, so it needs example_inputs=(x,). '
+            "Only load and rebuild take those."
+        )
+    # Up to here nothing has changed, so a mistake in the options leaves a live model as it was.
     batchnorm.apply(index, modes)
     freezing.apply(decisions)
     batchnorm.apply(index, {name: mode for name, mode in modes.items() if mode == "const"})  # outranks unlock
     batchnorm.follow(index, decisions, modes)
     # The rewrites are imported late, since most loads need none of them.
-    if folded := [name for name, mode in modes.items() if mode == "fold"]:
+    if folded:
         from graphser.rewrite.fold import fold
 
         fold(index, folded, options.get("example_inputs"))
@@ -57,9 +100,7 @@ def _change(index: Index, options: LoadOptions) -> None:
         from graphser.rewrite.dense import make_dense
 
         make_dense(index, options.get("example_inputs"))
-    for module in index.modules.values():
-        for rule in rules_for(type(module)).on_change:
-            rule(module)
+    clear_caches(index.modules.values())
 
 
 def _plain(option: Any) -> Any:

@@ -5,8 +5,8 @@ does without it.
 """
 
 import contextlib
-from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any, Unpack
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from graphser import _core
 from graphser._core import (
@@ -19,10 +19,12 @@ from graphser._core import (
     wait_for_saves,
 )
 from graphser.graph import Graph
-from graphser.options import LoadOptions, Patterns, Trust, Trusted
+from graphser.options import LoadOptions, Pattern, Patterns, Trust, Trusted
 
 if TYPE_CHECKING:
     import torch
+
+T = TypeVar("T")
 
 
 def save(
@@ -82,12 +84,12 @@ def load(
     device: "torch.device | str | int | None" = None,
     dtype: "torch.dtype | str | None" = None,
     mmap: bool = False,
-    freeze: bool | int | Patterns | None = None,
-    unlock: bool | Patterns | None = None,
-    batchnorm: str | Mapping[str, str] | None = None,
+    freeze: bool | int | Pattern | Iterable[Pattern] | None = None,
+    unlock: bool | Pattern | Iterable[Pattern] | None = None,
+    batchnorm: str | Mapping[Any, str] | None = None,
     dense: bool = False,
     example_inputs: tuple[Any, ...] | None = None,
-    override: Mapping[str, Mapping[str, Any]] | None = None,
+    override: Mapping[Any, Mapping[str, Any]] | None = None,
     rename: Mapping[str, Trusted] | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Any:
@@ -97,16 +99,17 @@ def load(
         source: A path, a URL, a binary file or a `Graph`.
         trust: The classes, functions and packages that the file may use, beyond the default table of
             torch's and GPyTorch's. Each is given in person or by its dotted name.
-        only: The key of one entry of a saved dict or list, or a list of keys, which gives a dict.
+        only: The key of one entry of a saved dict or list, or else the name of a node, such as "encoder".
+            A list of these gives a dict.
         device: Where the tensors go. By default they go to the CPU.
         dtype: The type to which floating-point tensors are converted as they are read.
         mmap: Map a local file instead of reading it. The tensors' bytes are then not verified.
-        freeze: The parameters that stop training: True for all, names or globs, or a number of layers.
-        unlock: The parameters that train again: True for all, or names or globs.
+        freeze: The parameters that stop training: True for all, names, globs, classes, or a count of layers.
+        unlock: The parameters that train again: True for all, or names, globs or classes.
         batchnorm: "train", "predict", "const", "remove" or "fold", or a dict from pattern to one of them.
         dense: Rewrite a convolutional net to give an output for every window position.
         example_inputs: The model's inputs, with which `dense` and "fold" follow and check its computation.
-        override: Other constructor arguments, by the name or glob of a node: `{"fc": {"out_features": 3}}`.
+        override: Other constructor arguments, by a node's name, glob or class: `{"fc": {"out_features": 3}}`.
         rename: Where classes, functions or modules have moved, by their dotted names in the file.
         storage_options: For a URL, the options of its fsspec driver.
 
@@ -183,6 +186,36 @@ def rebuild(model: object, **options: Unpack[LoadOptions]) -> Any:
     exposed = walker.objects.values() if options.get("override") else ()
     with _core.undoing_member_changes(exposed):
         return load(graph, **options)
+
+
+def apply(
+    obj: T,
+    *,
+    freeze: bool | int | Pattern | Iterable[Pattern] | None = None,
+    unlock: bool | Pattern | Iterable[Pattern] | None = None,
+    batchnorm: str | Mapping[Any, str] | None = None,
+) -> T:
+    """Do to a live model, in place, what these options do in `load`.
+
+    Args:
+        obj: A module, or a dict, list or tuple with modules and their optimizers. In a dict, names start
+            with the key. An unlocked parameter joins one of the optimizers.
+        freeze: The parameters that stop training: True for all, names, globs, classes, or a count of layers.
+        unlock: The parameters that train again: True for all, or names, globs or classes.
+        batchnorm: "train", "predict", "const" or "remove", or a dict from pattern to one of them.
+
+    Returns:
+        `obj` itself.
+
+    Raises:
+        RestoreError: An option does not fit the model. Nothing has changed then.
+
+    Example:
+        >>> graphser.apply({"model": model, "optimizer": optimizer}, unlock="model.layer4")
+    """
+    from graphser._changes import apply_changes, as_restored
+
+    return apply_changes(as_restored(obj), LoadOptions(freeze=freeze, unlock=unlock, batchnorm=batchnorm))
 
 
 def inspect(source: Location | Graph, *, storage_options: dict[str, Any] | None = None) -> Graph:

@@ -10,6 +10,9 @@ if TYPE_CHECKING:
 Patterns = str | Iterable[str]
 """The name of a module, parameter or attribute, or a glob, or several of them."""
 
+Pattern = str | type
+"""For `freeze`, `unlock` and `batchnorm`: the name of a module or parameter, a glob, or a class."""
+
 Trusted = str | Callable[..., Any] | ModuleType
 """A class, a function, a module or package, or the dotted name of one."""
 
@@ -23,12 +26,12 @@ class OptionsWithoutTrust(TypedDict, total=False):
     device: "torch.device | str | int | None"
     dtype: "torch.dtype | str | None"
     mmap: bool
-    freeze: bool | int | Patterns | None
-    unlock: bool | Patterns | None
-    batchnorm: str | Mapping[str, str] | None
+    freeze: bool | int | Pattern | Iterable[Pattern] | None
+    unlock: bool | Pattern | Iterable[Pattern] | None
+    batchnorm: str | Mapping[Any, str] | None
     dense: bool
     example_inputs: tuple[Any, ...] | None
-    override: Mapping[str, Mapping[str, Any]] | None
+    override: Mapping[Any, Mapping[str, Any]] | None
     rename: Mapping[str, Trusted] | None
     storage_options: dict[str, Any] | None
 

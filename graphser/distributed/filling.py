@@ -11,10 +11,10 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from graphser._changes import clear_caches
 from graphser.distributed import shards
 from graphser.distributed.holders import Holders
 from graphser.errors import RestoreError
-from graphser.rules import rules_for
 
 
 class Filling:
@@ -51,9 +51,7 @@ class Filling:
             targets += [(name, tensor.detach()) for tensor in dict.fromkeys(copies) if tensor.numel()]
         shards.read(targets, folder)
         self._holders.replace(self._new)
-        for module in self._holders.modules:
-            for rule in rules_for(type(module)).on_change:
-                rule(module)
+        clear_caches(self._holders.modules)
 
     def _allocate_shards(self) -> None:
         known = {id(table.get(key)) for seats in self._seats.values() for table, key in seats}

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from graphser.errors import RestoreError, suggest
-from graphser.graph.entries import MAPPING_KINDS, MappingEntry, entry_of, pairs_of
+from graphser.graph.entries import MAPPING_KINDS, MappingEntry, entry_or_tuple, pairs_of
 from graphser.graph.graph import Graph, called_names, owned, within
 from graphser.graph.terms import ATOMS, Name, NodePointer, ParamPointer, TensorRef, Term
 
@@ -48,30 +48,56 @@ def reachable(graph: Graph, root: Term) -> Part:
 
 def entries(graph: Graph) -> dict[Any, Term]:
     """Return the terms of a saved dict, list or tuple by key, and nothing for another object."""
-    if type(graph.root) is tuple:
-        return dict(enumerate(graph.root))
-    entry = entry_of(graph, graph.root)
+    return entries_in(graph, graph.root)
+
+
+def entries_in(graph: Graph, term: Term) -> dict[Any, Term]:
+    """As `entries`, for any term of the graph."""
+    entry = entry_or_tuple(graph, term)
     kind, *fields = entry
     if kind in MAPPING_KINDS:
         pairs = pairs_of(MappingEntry.of(entry).pairs)
         return {key: term for key, term in pairs if type(key) in ATOMS}
-    if kind == "list":
+    if kind in ("list", "tuple"):
         return dict(enumerate(fields))
     return {}
 
 
+def find_node(graph: Graph, path: object) -> str | None:
+    """Return the name of the held node at a path. A shared module has a path through each of its parents."""
+    if not isinstance(path, str):
+        return None
+    steps = path.split(".")
+    for known_count in range(len(steps), -1, -1):  # from the longest start of the path that is a node's name
+        name = ".".join(steps[:known_count])
+        if name in graph.nodes:
+            break
+    else:
+        return None
+    for step in steps[known_count:]:
+        child = graph.nodes[name].children.get(step)
+        if child is None:
+            return None
+        name = child.target_id
+    return name if graph.nodes[name].held else None
+
+
 def select(graph: Graph, only: Hashable | list[Hashable] | None) -> Part:
-    """Return the part for `only`: everything, one entry, or a dict of several."""
+    """Return the part for `only`: everything, one entry or node, or a dict of several."""
     if only is None:
         return whole(graph)
     known = entries(graph)
-    if not known:
-        raise RestoreError("only= picks entries of a saved dict or list, and this file holds neither.")
 
     def term_for(key: Any) -> Term:
-        if key not in known:
-            raise RestoreError(f"The file has no entry {key!r}. {suggest(str(key), map(str, known))}")
-        return known[key]
+        if key in known:
+            return known[key]
+        if (name := find_node(graph, key)) is not None:
+            return NodePointer(name)
+        choices = [*map(str, known), *(name for name, node in graph.nodes.items() if node.held)]
+        raise RestoreError(
+            f"The file has no entry {key!r}: only= takes the key of a saved dict or list, or the name of a "
+            f"node, and the file holds neither by that name. {suggest(str(key), choices)}"
+        )
 
     if isinstance(only, list | tuple):
         return reachable(graph, {key: term_for(key) for key in only})

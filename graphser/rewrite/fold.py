@@ -22,8 +22,6 @@ _CONVS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d
 @torch.inference_mode(False)
 def fold(index: Index, names: list[str], example_inputs: Any) -> None:
     """Fold these batch norms in place. Those that cannot be folded become const."""
-    if example_inputs is None:
-        raise RestoreError('batchnorm="fold" runs the model once, so it needs example_inputs=(x,).')
     norms = {name: index.modules[name] for name in names}
     for norm in filter(batchnorm.has_statistics, norms.values()):
         modes.set_mode(norm, "const")
@@ -40,7 +38,7 @@ def fold(index: Index, names: list[str], example_inputs: Any) -> None:
     for name, norm in norms.items():
         if not obstacles[name]:
             _merge(next(p.layer for watch in watches for p in watch.feeds[norm] if p), norm)
-            batchnorm.remove(name, norm)
+            batchnorm.remove(norm)
     for (model, inputs), (expected, _) in zip(models.values(), observed):
         _verify(model, inputs, expected)
     if kept := [f"  {name}: {why}" for name, why in obstacles.items() if why]:

@@ -42,21 +42,29 @@ def choose(index: Index, option: Any) -> dict[str, str]:
         The mode by the name of the batch norm, for those that the option covers.
 
     Raises:
-        RestoreError: A mode is unknown, or a pattern covers no batch norm.
+        RestoreError: A mode is unknown or does not suit its batch norm, or a pattern covers no batch norm.
     """
     if option is None:
         return {}
-    norms = _batch_norms(index)
-    if not isinstance(option, Mapping):
+    if isinstance(option, Mapping):
+        modes = _modes_by_pattern(index, option)
+    else:
         _check_mode(option)
-        return dict.fromkeys(norms, option)
+        modes = dict.fromkeys(_batch_norms(index), option)
+    for name, mode in modes.items():
+        _check_suits(name, index.modules[name], mode)
+    return modes
 
+
+def _modes_by_pattern(index: Index, option: Mapping[Any, str]) -> dict[str, str]:
+    names = {id(norm): name for name, norm in _batch_norms(index).items()}
     requests = []
     for pattern, mode in option.items():
         covered = index.covered(pattern, "batchnorm")
-        norm_names = [name for name, norm in norms.items() if id(norm) in covered]
+        norm_names = [names[member_id] for member_id in covered if member_id in names]
         if not norm_names:
-            raise RestoreError(f"batchnorm: {pattern!r} covers no batch norm. {suggest(pattern, norms)}")
+            hint = suggest(str(pattern), names.values())
+            raise RestoreError(f"batchnorm: {pattern!r} covers no batch norm. {hint}")
         _check_mode(mode)
         requests.append(_Request(mode, norm_names, len(covered)))
 
@@ -67,21 +75,25 @@ def choose(index: Index, option: Any) -> dict[str, str]:
     return modes
 
 
-def apply(index: Index, modes: dict[str, str]) -> None:
-    """Put each named batch norm in its mode. Folding needs the data flow, and is left to the caller.
+def _check_suits(name: str, norm: nn.Module, mode: str) -> None:
+    if mode in ("predict", "const") and not has_statistics(norm):
+        raise RestoreError(
+            f"batchnorm={mode!r}: {name!r} keeps no statistics (track_running_stats=False, or it is "
+            "lazy and has not run). Leave it out with a dict of patterns."
+        )
+    if mode == "remove" and not is_plain(norm):
+        raise RestoreError(
+            f"Cannot remove {name!r}: {type(norm).__name__} has a forward of its own, which may do "
+            "more than normalise. Give it another mode with a dict of patterns."
+        )
 
-    Raises:
-        RestoreError: A batch norm lacks the statistics that its mode needs, or cannot be removed.
-    """
+
+def apply(index: Index, modes: dict[str, str]) -> None:
+    """Put each named batch norm in its mode. Folding needs the data flow, and is left to the caller."""
     for name, mode in modes.items():
         norm = index.modules[name]
-        if mode in ("predict", "const") and not has_statistics(norm):
-            raise RestoreError(
-                f"batchnorm={mode!r}: {name!r} keeps no statistics (track_running_stats=False, or it is "
-                "lazy and has not run). Leave it out with a dict of patterns."
-            )
         if mode == "remove":
-            remove(name, norm)
+            remove(norm)
         elif mode != "fold":
             set_mode(norm, mode, parent=index.parents.get(id(norm)))
 
@@ -122,17 +134,8 @@ def is_plain(module: nn.Module) -> bool:
     return type(module).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward)
 
 
-def remove(name: str, module: nn.Module) -> None:
-    """Turn a batch norm into an `Identity`. This is done in place, so references to it and its hooks hold.
-
-    Raises:
-        RestoreError: The batch norm has a `forward` of its own.
-    """
-    if not is_plain(module):
-        raise RestoreError(
-            f"Cannot remove {name!r}: {type(module).__name__} has a forward of its own, which may do "
-            "more than normalise. Give it another mode with a dict of patterns."
-        )
+def remove(module: nn.Module) -> None:
+    """Turn a plain batch norm into an `Identity`, in place, so that references to it and its hooks hold."""
     was_training = module.training
     set_mode(module, "train")  # takes off the hook of predict or const
     state = blank_state()

@@ -74,6 +74,8 @@ def set_trainable(parameter: nn.Parameter, trainable: bool) -> None:
     """Set a parameter's `requires_grad`. One of integers or booleans stays frozen, as torch demands."""
     differentiable = parameter.is_floating_point() or parameter.is_complex()
     parameter.requires_grad = trainable and differentiable
+    if not trainable:
+        parameter.grad = None  # an optimizer moves whatever has a gradient, be it old or zero
 
 
 def as_patterns(option: Any) -> list[Any]:
@@ -86,13 +88,14 @@ def as_patterns(option: Any) -> list[Any]:
 
 
 def _check_no_pattern_in_both(freeze_patterns: list[Any], unlock_patterns: list[Any]) -> None:
+    def identity(pattern: object) -> object:
+        """Compare only strings by value, because `True == 1` and the two mean different things."""
+        return pattern if type(pattern) is str else id(pattern)
+
+    unlocked = set(map(identity, unlock_patterns))
     for frozen in freeze_patterns:
-        for unlocked in unlock_patterns:
-            # Only strings are compared by value, because `True == 1` and the two mean different things.
-            if frozen is unlocked or (type(frozen) is str and frozen == unlocked):
-                raise RestoreError(
-                    f"freeze and unlock are both {frozen!r}. Give one of them a narrower pattern."
-                )
+        if identity(frozen) in unlocked:
+            raise RestoreError(f"freeze and unlock are both {frozen!r}. Give one of them a narrower pattern.")
 
 
 def _resolve(index: Index, pattern: object, option: str) -> _Request:

@@ -1,9 +1,12 @@
 """The predict and const modes of a batch norm. Files refer to `predict`, `const` and `keep` by name."""
 
+import functools
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
+from graphser.rules import incidental, on_fill, on_save
 from graphser.transforms.freezing import set_trainable
 
 
@@ -35,6 +38,7 @@ def set_mode(module: nn.Module, mode: str, parent: nn.Module | None = None) -> N
         if hook is predict or hook is const:
             del module._forward_pre_hooks[hook_id]
     vars(module).pop("reset_running_stats", None)
+    _leave_out_description(module, vars(module))
     if "const" in (old, mode):
         for parameter in module.parameters(recurse=False):
             set_trainable(parameter, mode != "const")
@@ -42,3 +46,22 @@ def set_mode(module: nn.Module, mode: str, parent: nn.Module | None = None) -> N
     if mode != "train":
         module.register_forward_pre_hook(const if mode == "const" else predict)
         vars(module)["reset_running_stats"] = keep
+        _show_mode_in_repr(module)
+
+
+def _description(module: nn.Module) -> str:
+    return f"{type(module).extra_repr(module)}, mode={mode_of(module)!r}"
+
+
+@on_fill(_BatchNorm)
+@incidental
+def _show_mode_in_repr(module: nn.Module) -> None:
+    if module._forward_pre_hooks and mode_of(module) != "train":
+        vars(module).setdefault("extra_repr", functools.partial(_description, module))
+
+
+@on_save(_BatchNorm)
+def _leave_out_description(module: nn.Module, state: dict[str, Any]) -> None:
+    """It follows from the mode, so a file need not hold it."""
+    if "extra_repr" in state and getattr(state["extra_repr"], "func", None) is _description:
+        del state["extra_repr"]

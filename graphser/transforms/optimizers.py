@@ -13,7 +13,9 @@ Parameters are compared by id throughout: `==`, and so `in`, compares the values
 
 import contextlib
 import os
+import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -44,6 +46,7 @@ class _Peer(NamedTuple):
     name: str
     parameter: Tensor
     group: _ParamGroup
+    model: str  # the name of the checkpoint's model that holds it
 
 
 class _Similarity(NamedTuple):
@@ -52,6 +55,30 @@ class _Similarity(NamedTuple):
     same_kind: bool  # both are matrices or both are not: weight decay often differs between the two
     common_path_length: int  # how many leading parts their dotted names share
     same_attribute: bool  # the last part, such as "weight" or "bias"
+
+
+class _Peers:
+    """The optimized parameters, indexed so that a newcomer is compared with a few of them, not with all."""
+
+    def __init__(self, peers: list[_Peer]) -> None:
+        self._peers = peers
+        # Under each start of a path, the position of the first peer of each sort. Later ones are no nearer.
+        self._firsts: defaultdict[tuple[str, ...], dict[object, int]] = defaultdict(dict)
+        for position, peer in enumerate(peers):
+            attribute = peer.name.rpartition(".")[2]
+            sort = peer.model, id(peer.group.optimizer), _ndim(peer.parameter) > 1, attribute
+            for start in _path_starts(peer.name):
+                self._firsts[start].setdefault(sort, position)
+
+    def shortlist(self, name: str) -> list[_Peer]:
+        """Return, in their order, the peers among which is the nearest to the parameter of this name."""
+        positions = {position for start in _path_starts(name) for position in self._firsts[start].values()}
+        return [self._peers[position] for position in sorted(positions)]
+
+
+def _path_starts(name: str) -> list[tuple[str, ...]]:
+    path = name.split(".")
+    return [tuple(path[:length]) for length in range(len(path) + 1)]
 
 
 def among(tops: dict[str, Any]) -> list[Optimizer]:
@@ -101,12 +128,15 @@ class OptimizerSync:
     def _update_old_parameters(self, parameters: dict[str, Tensor]) -> None:
         """Deal with the parameters that have been removed, replaced, reshaped or frozen."""
         present_ids = {id(parameter) for parameter in parameters.values()}
+        frozen_ids = set()
         for name, old in self._old_parameters.items():
             if id(old) not in present_ids or _shape(old) != self._old_shapes[id(old)]:
                 self._replace(old, parameters.get(name))
             elif self._was_trainable[id(old)] and not old.requires_grad:
-                for group in self._groups_holding(old):
-                    _clear_lbfgs_history(group.optimizer)
+                frozen_ids.add(id(old))
+        for group in self._groups():
+            if not frozen_ids.isdisjoint(map(id, group.entries["params"])):
+                _clear_lbfgs_history(group.optimizer)
 
     def _replace(self, old: Tensor, new: Tensor | None) -> None:
         """Drop the state of `old`, and give its place in each group to `new`, or remove it if there is none.
@@ -137,6 +167,7 @@ class OptimizerSync:
         peers = self._peers(first_names)
         if not peers:
             return
+        indexed_peers = _Peers(list(peers.values()))
 
         for parameter_id, name in first_names.items():
             parameter = parameters[name]
@@ -150,9 +181,10 @@ class OptimizerSync:
             if not (is_unlocked or is_new):
                 continue
             model = self._model_of(name)
-            candidates = [peer for peer in peers.values() if self._model_of(peer.name) == model]
+            shortlist = indexed_peers.shortlist(name)
+            candidates = [peer for peer in shortlist if peer.model == model]
             if not candidates and is_unlocked:  # only on request does it join another model's optimizer
-                candidates = list(peers.values())
+                candidates = shortlist
             if candidates:
                 _join_nearest_group(name, parameter, candidates, index)
 
@@ -162,7 +194,8 @@ class OptimizerSync:
         for group in self._groups():
             for parameter in group.entries["params"]:
                 if id(parameter) in names:
-                    peers[id(parameter)] = _Peer(names[id(parameter)], parameter, group)
+                    name = names[id(parameter)]
+                    peers[id(parameter)] = _Peer(name, parameter, group, self._model_of(name))
         return peers
 
     def _model_of(self, parameter_name: str) -> str:
@@ -184,10 +217,10 @@ def _named_parameters(index: Index) -> dict[str, Tensor]:
 
 
 def _ids_covered_by_name(index: Index, unlock: Any) -> set[int]:
-    """Return the ids of all that the names and globs in `unlock` cover. `True` is neither."""
+    """Return the ids of all that the names, globs and classes in `unlock` cover. `True` is none of these."""
     ids: set[int] = set()
     for pattern in as_patterns(unlock):
-        if isinstance(pattern, str):
+        if isinstance(pattern, str | type):
             ids.update(index.covered(pattern, "unlock"))
     return ids
 
@@ -204,12 +237,11 @@ def _ndim(parameter: Tensor) -> int:
 
 def _join_nearest_group(name: str, parameter: Tensor, peers: list[_Peer], index: Index) -> None:
     """Add a parameter to the group of the most similar peer, or warn if no peer's optimizer can take it."""
-    module_name = name.rpartition(".")[0]
-    has_sparse_gradient = getattr(index.named.get(module_name), "sparse", False) is True
-    eligible = [peer for peer in peers if _can_optimize(peer.group.optimizer, parameter, has_sparse_gradient)]
+    owner = index.named.get(name.rpartition(".")[0])
+    eligible = [peer for peer in peers if _can_optimize(peer.group.optimizer, parameter, owner)]
     if not eligible:
-        # The level is that of the caller of `load`.
-        warnings.warn(f"No optimizer in the file can take {name}, so it does not train.", stacklevel=6)
+        # The level is that of the caller of `load` or `apply`.
+        warnings.warn(f"No optimizer in the checkpoint can take {name}, so it does not train.", stacklevel=6)
         return
 
     peer = _nearest_peer(name, parameter, eligible)
@@ -224,10 +256,15 @@ def _join_nearest_group(name: str, parameter: Tensor, peers: list[_Peer], index:
     _initialise_state(group, parameter)
 
 
-def _can_optimize(optimizer: Optimizer, parameter: Tensor, has_sparse_gradient: bool) -> bool:
-    """Tell whether an optimizer can take a parameter. Two of torch's take only one kind."""
+def _can_optimize(optimizer: Optimizer, parameter: Tensor, owner: nn.Module | None) -> bool:
+    """Tell whether an optimizer can take a parameter of this module. Some take only one kind."""
+    gpytorch = sys.modules.get("gpytorch")  # until it is imported, no optimizer is one of its
+    if gpytorch is not None and isinstance(optimizer, gpytorch.optim.NGD):
+        # It multiplies a gradient by the number of data, which would blow up any other parameter.
+        natural = gpytorch.variational.NaturalVariationalDistribution
+        return isinstance(owner, natural | gpytorch.variational.TrilNaturalVariationalDistribution)
     if isinstance(optimizer, torch.optim.SparseAdam):
-        return has_sparse_gradient
+        return getattr(owner, "sparse", False) is True
     if isinstance(optimizer, torch.optim.Muon):
         return _ndim(parameter) == 2
     return True

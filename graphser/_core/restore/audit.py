@@ -23,13 +23,20 @@ def audit(graph: Graph, options: LoadOptions) -> Plan:
     part = parts.select(graph, only)
     names.audit(part.names, part.called)
 
-    prefix = "" if only is None or isinstance(only, list | tuple) else str(only)
+    prefix = ""
+    root_node = None
+    if only is not None and not isinstance(only, list | tuple):
+        if only in parts.entries(graph):
+            prefix = str(only)
+        else:
+            root_node = part.root.target_id
     held = [name for name in part.nodes if graph.nodes[name].held]
     classes = _find_classes(graph, held, names)
     return Plan(
         graph=graph,
         part=part,
         prefix=prefix,
+        root_node=root_node,
         held=held,
         names=names,
         classes=classes,
@@ -38,7 +45,7 @@ def audit(graph: Graph, options: LoadOptions) -> Plan:
         ),
         upgraded_classes=_upgraded(graph, names, classes),
         placement=where,
-        overrides=overrides_by_node(options.get("override"), graph, part.nodes, prefix),
+        overrides=overrides_by_node(options.get("override"), graph, part.nodes, classes, prefix, root_node),
     )
 
 

@@ -7,28 +7,38 @@ from typing import Any
 from graphser._core.capture.argument_snapshot import ArgumentSnapshot
 from graphser._core.state import join_path
 from graphser.errors import RestoreError, suggest
-from graphser.graph import Graph
+from graphser.graph import Graph, Name
 
 
 def overrides_by_node(
-    override: Any, graph: Graph, nodes: list[str], prefix: str
+    override: Any,
+    graph: Graph,
+    nodes: list[str],
+    classes: dict[Name, type],
+    prefix: str,
+    root_node: str | None,
 ) -> dict[str, ArgumentSnapshot]:
-    """Return the new arguments of each node. An exact key wins over a glob, a later glob over an earlier."""
+    """Return the new arguments of each node. An exact key wins over a glob, a later glob over an earlier.
+
+    A class counts as a glob. `classes`, `prefix` and `root_node` are those of the `Plan`.
+    """
     if override is None:
         return {}
     if not isinstance(override, Mapping) or not all(map(_is_arguments, override.values())):
         raise RestoreError('override takes arguments by node, such as {"fc": {"out_features": 3}}.')
     paths = _paths(graph, nodes)
+    held = {path: node for path, node in paths.items() if graph.nodes[node].held}
     from_globs: dict[str, dict[str, Any]] = {}
     from_names: dict[str, dict[str, Any]] = {}
     for key, arguments in override.items():
-        spellings = str(key), join_path(prefix, key)
+        spellings = (str(key), join_path(prefix, key)) if root_node is None else (join_path(root_node, key),)
         if exact := [paths[spelling] for spelling in spellings if spelling in paths]:
             from_names.setdefault(exact[0], {}).update(arguments)
             continue
-        matches = [
-            node for path, node in paths.items() if graph.nodes[node].held and _matches(path, spellings)
-        ]
+        if isinstance(key, type):
+            matches = [node for node in held.values() if issubclass(classes[graph.nodes[node].cls], key)]
+        else:
+            matches = [node for path, node in held.items() if _matches(path, spellings)]
         if not matches:
             raise RestoreError(f"override: there is no node {key!r}. {suggest(str(key), nodes)}")
         for node in matches:

@@ -20,6 +20,7 @@ class Plan:
     graph: Graph
     part: Part  # all of the graph, or what `only=` picked
     prefix: str  # the key that `only=` gave, which names in other options may leave out
+    root_node: str | None  # the node that `only=` named instead, from which names in other options start
     held: list[str]  # the part's nodes, parents first, without those that were only a call's argument
     names: Resolver
     classes: dict[Name, Any]  # of the held nodes

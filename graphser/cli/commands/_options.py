@@ -42,7 +42,7 @@ def add_restore_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--rename", metavar="OLD=NEW", help="a class, function or module that has moved", **repeated
     )
-    group.add_argument("--only", metavar="KEY", help="one entry of a saved dict")
+    group.add_argument("--only", metavar="KEY", help="one entry of a saved dict, or one node")
     group.add_argument("--dtype", help="such as float16")
     group.add_argument("--device", help="such as cuda")
 

@@ -13,7 +13,7 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.add_argument("file")
     _options.add_trust(parser)
-    parser.add_argument("--only", metavar="KEY", help="one entry of a saved dict, which is then loaded")
+    parser.add_argument("--only", metavar="KEY", help="one entry or node, which is then loaded")
     parser.set_defaults(run=run)
 
 
