@@ -44,8 +44,8 @@ class ReadOnce(Source):
     def chunks(self, index: int) -> Iterable[Buffer]:
         return self._source.chunks(index)
 
-    def map(self) -> Any:
-        return self._source.map()
+    def map(self, indices: list[int]) -> Any:
+        return self._source.map(indices)
 
 
 class ArgumentStore(TensorStore):

@@ -176,16 +176,13 @@ class TensorStore:
                 self.blocks[index] = piece.view(block.shape)
 
     def _map(self, indices: list[int]) -> None:
-        mapped = self._source.map()
+        mapped = self._source.map(indices)
         if mapped is None:
             raise RestoreError("mmap=True needs the path of a local file. Leave it out for other sources.")
-        memory, offsets = mapped
-        for index in indices:
+        for index, (memory, offset) in mapped.items():
             block = self.graph.blocks[index]
             count = math.prod(block.shape)
-            flat = torch.frombuffer(
-                memory, dtype=TORCH_DTYPES[block.dtype], count=count, offset=offsets[index]
-            )
+            flat = torch.frombuffer(memory, dtype=TORCH_DTYPES[block.dtype], count=count, offset=offset)
             self.blocks[index] = flat.view(block.shape)
 
 
