@@ -5,7 +5,8 @@ does without it.
 """
 
 import contextlib
-from collections.abc import Hashable, Iterable, Mapping
+import os
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from graphser import _core
@@ -17,6 +18,7 @@ from graphser._core import (
     open_graph,
     store_graph,
     wait_for_saves,
+    with_base,
 )
 from graphser.graph import Graph
 from graphser.options import LoadOptions, Pattern, Patterns, Trust, Trusted
@@ -35,6 +37,7 @@ def save(
     skip: Patterns = (),
     durable: bool = True,
     storage_options: dict[str, Any] | None = None,
+    base: str | os.PathLike[str] | None = None,
 ) -> None:
     """Write a model to one file. No constructor runs, and the model does not change.
 
@@ -45,6 +48,8 @@ def save(
         skip: The paths of attributes to leave out, or globs such as `"*.lock"`.
         durable: Whether to flush a path to disk before it replaces the old file.
         storage_options: For a URL, the options of its fsspec driver.
+        base: The path or URL of a graphser file. Tensors that it has too, under any name, are left out, so
+            loading needs both files.
 
     Raises:
         SaveError: Something cannot be stored exactly, or the target cannot be written. Nothing is lost.
@@ -53,9 +58,10 @@ def save(
         >>> graphser.save(model, "model.gser", metadata={"accuracy": 0.93})
     """
     wait_for_saves(target)
+    wait_for_saves(base)
     with collector_paused():
         graph = _core.graph_to_save(obj, metadata, skip)
-        store_graph(graph, target, durable=durable, storage_options=storage_options)
+        store_graph(graph, target, durable=durable, storage_options=storage_options, base=base)
 
 
 def dumps(obj: object, *, metadata: Mapping[Any, Any] | None = None, skip: Patterns = ()) -> bytes:
@@ -92,6 +98,7 @@ def load(
     override: Mapping[Any, Mapping[str, Any]] | None = None,
     rename: Mapping[str, Trusted] | None = None,
     storage_options: dict[str, Any] | None = None,
+    base: Location | None = None,
 ) -> Any:
     """Rebuild what was saved. docs/restore-options.md has the details of the options.
 
@@ -112,12 +119,13 @@ def load(
         override: Other constructor arguments, by a node's name, glob or class: `{"fc": {"out_features": 3}}`.
         rename: Where classes, functions or modules have moved, by their dotted names in the file.
         storage_options: For a URL, the options of its fsspec driver.
+        base: Where the base is, for a file that was saved against one. By default it lies beside the file.
 
     Returns:
         The saved object: a module, or whatever else was given to `save`.
 
     Raises:
-        FormatError: The source is missing, damaged, or not a graphser file.
+        FormatError: The source is missing, damaged, or not a graphser file, or its base is not as it was.
         UntrustedError: The file names something that is not trusted. Nothing has been called.
         RestoreError: The file does not fit the installed code, or an option does not fit the file.
 
@@ -143,7 +151,7 @@ def load(
         override=override,
         rename=rename,
     )
-    with collector_paused(), _opened(source, storage_options) as graph:
+    with collector_paused(), _opened(source, storage_options, base) as graph:
         restored = _core.restore_graph(graph, options)
     return apply_changes(restored, options)
 
@@ -218,12 +226,15 @@ def apply(
     return apply_changes(as_restored(obj), LoadOptions(freeze=freeze, unlock=unlock, batchnorm=batchnorm))
 
 
-def inspect(source: Location | Graph, *, storage_options: dict[str, Any] | None = None) -> Graph:
+def inspect(
+    source: Location | Graph, *, storage_options: dict[str, Any] | None = None, base: Location | None = None
+) -> Graph:
     """Read a file's header. Nothing that the file names is imported, and neither is torch.
 
     Args:
         source: A path, a URL, a binary file or a `Graph`.
         storage_options: For a URL, the options of its fsspec driver.
+        base: As for `load`. A base is opened only once values are asked for.
 
     Returns:
         The file's graph, which reads tensors only when they are asked for.
@@ -235,13 +246,16 @@ def inspect(source: Location | Graph, *, storage_options: dict[str, Any] | None 
         >>> graphser.inspect("model.gser").untrusted
         ['models.ResNet']
     """
-    with collector_paused(), _opened(source, storage_options) as graph:
+    with collector_paused(), _opened(source, storage_options, base) as graph:
         return graph
 
 
+@contextlib.contextmanager
 def _opened(
-    source: Location | Graph, storage_options: dict[str, Any] | None
-) -> contextlib.AbstractContextManager[Graph]:
-    return (
-        contextlib.nullcontext(source) if isinstance(source, Graph) else open_graph(source, storage_options)
-    )
+    source: Location | Graph, storage_options: dict[str, Any] | None, base: Location | None
+) -> Iterator[Graph]:
+    with contextlib.ExitStack() as stack:
+        graph = (
+            source if isinstance(source, Graph) else stack.enter_context(open_graph(source, storage_options))
+        )
+        yield graph if base is None else with_base(graph, base, storage_options)

@@ -15,12 +15,14 @@ import numpy as np
 
 from graphser._core import (
     Location,
+    absolute_location,
     collector_paused,
     graph_to_save,
     is_url,
     map_on_threads,
     save_in_order,
     store_graph,
+    wait_for_saves,
 )
 from graphser.graph import CHUNK, Graph, Source
 from graphser.options import Patterns
@@ -38,6 +40,7 @@ def save_async(
     skip: Patterns = (),
     durable: bool = True,
     storage_options: dict[str, Any] | None = None,
+    base: str | os.PathLike[str] | None = None,
 ) -> Future[None]:
     """Save in the background: copy the values now, and write them on a thread while the caller goes on.
 
@@ -52,6 +55,7 @@ def save_async(
         skip: The names of attributes to leave out, or globs.
         durable: Whether to flush a local file to the disk before it replaces the old one.
         storage_options: Settings for the file system of a URL, such as credentials.
+        base: The path or URL of a graphser file, whose tensors are left out.
 
     Returns:
         A future whose `result()` waits for the save, and raises if the writing failed. Such a failure is
@@ -66,15 +70,24 @@ def save_async(
         >>> saving.result()
     """
     with collector_paused():
-        graph = graph_to_save(obj, metadata, skip)
-        snapshots = [replace(graph, source=_Snapshot(graph))]
+        snapshots = [snapshot(graph_to_save(obj, metadata, skip))]
     if isinstance(target, str | os.PathLike) and not is_url(target):
         target = os.path.join(os.getcwd(), os.path.expanduser(target))
+    if isinstance(base, str | os.PathLike):
+        base = absolute_location(base)
+        wait_for_saves(base)
     options = dict(storage_options or {})
-    # The snapshot is handed over, so that its memory is free when the Future is done.
-    return save_in_order(
-        target, lambda: store_graph(snapshots.pop(), target, durable=durable, storage_options=options)
-    )
+
+    def write() -> None:
+        # The snapshot is handed over, so that its memory is free when the Future is done.
+        store_graph(snapshots.pop(), target, durable=durable, storage_options=options, base=base)
+
+    return save_in_order(target, write)
+
+
+def snapshot(graph: Graph) -> Graph:
+    """Return the graph with a copy of its values, which later changes to the model do not reach."""
+    return replace(graph, source=_Snapshot(graph))
 
 
 class _Snapshot(Source):

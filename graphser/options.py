@@ -1,8 +1,9 @@
 """The options of a load, which every function that loads takes as keywords."""
 
+import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import IO, TYPE_CHECKING, Any, TypedDict
 
 if TYPE_CHECKING:
     import torch
@@ -33,6 +34,7 @@ class OptionsWithoutTrust(TypedDict, total=False):
     example_inputs: tuple[Any, ...] | None
     override: Mapping[Any, Mapping[str, Any]] | None
     rename: Mapping[str, Trusted] | None
+    base: "str | os.PathLike[str] | IO[bytes] | None"
     storage_options: dict[str, Any] | None
 
 

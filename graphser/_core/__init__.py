@@ -56,10 +56,12 @@ if TYPE_CHECKING:
     from graphser._core.storage.header import damaged
     from graphser._core.storage.locations import (
         Location,
+        absolute_location,
         graph_from_bytes,
         graph_to_bytes,
         open_graph,
         store_graph,
+        with_base,
     )
     from graphser._core.storage.reader import verify_blocks
     from graphser._core.storage.remote import is_url, local_path, remove_url, without_credentials
@@ -119,7 +121,15 @@ _EXPORTS = {
     ],
     "storage.atomic": ["replacing_file", "sync_folder"],
     "storage.header": ["damaged"],
-    "storage.locations": ["Location", "graph_from_bytes", "graph_to_bytes", "open_graph", "store_graph"],
+    "storage.locations": [
+        "Location",
+        "absolute_location",
+        "graph_from_bytes",
+        "graph_to_bytes",
+        "open_graph",
+        "store_graph",
+        "with_base",
+    ],
     "storage.reader": ["verify_blocks"],
     "storage.remote": ["is_url", "local_path", "remove_url", "without_credentials"],
     "storage.save_order": ["save_in_order", "wait_for_saves"],

@@ -20,6 +20,7 @@ from graphser.options import LoadOptions
 
 def restore_graph(graph: Graph, options: LoadOptions) -> Restored:
     """Rebuild the saved object. Options that change it afterwards, such as `freeze`, are the caller's."""
+    graph.source.require_blocks()  # before the limits are set by their sizes
     with _errors_explained(graph), recording_paused(), torch.inference_mode(False):
         plan = audit(graph, options)  # what to load, and whether it is trusted; fixed from here on
         work = survey(plan)  # the nodes whose constructor has to run, and why; often none

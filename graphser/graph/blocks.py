@@ -5,6 +5,8 @@ import mmap
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from xxhash import xxh3_64_digest
+
 CHUNK = 4 << 20  # the bytes under one checksum
 ANONYMOUS = "__graphser__/"  # starts the key of a block that has no name in the state_dict
 
@@ -80,6 +82,13 @@ Buffer = bytes | memoryview
 Target = memoryview | Callable[[int, Buffer], None]
 
 
+class Mapped(NamedTuple):
+    """Where a block lies in memory that may be written to without changing the file."""
+
+    memory: mmap.mmap | bytearray
+    offset: int
+
+
 class Source(abc.ABC):
     """Where the bytes of a graph's blocks come from."""
 
@@ -97,6 +106,17 @@ class Source(abc.ABC):
                 else:
                     target(offset, chunk)
 
-    def map(self) -> tuple[mmap.mmap, list[int]] | None:
-        """Return a copy-on-write mapping and each block's offset in it, if this is a local file."""
+    def verify(self, indices: Iterable[int]) -> None:
+        """Read these blocks, for the sake of their checksums."""
+        self.read(dict.fromkeys(indices, lambda offset, chunk: None))
+
+    def checksums_of(self, index: int) -> bytes:
+        """Return the checksums of a block's chunks, as a file's header has them."""
+        return b"".join(map(xxh3_64_digest, self.chunks(index)))
+
+    def require_blocks(self) -> None:  # noqa: B027
+        """Raise a `FormatError` if some blocks lie in another file, and that is missing or has changed."""
+
+    def map(self, indices: list[int]) -> dict[int, Mapped] | None:
+        """Map these blocks copy-on-write, if they lie in local files."""
         return None

@@ -6,6 +6,8 @@ MAX_NESTING = 1_000  # values within values
 MAX_INLINE = 24  # levels of containers written in place; deeper ones go to the table of values
 MAX_DIMENSIONS = 64  # of a tensor
 MAX_UNSTORED = 1_000_000  # items that a value may have beyond those stored, if load has to go through it
+MAX_BASES = 16  # a file's base, the base of that, and so on
+BORROWED_PER_BYTE = 8  # that a file may take from its bases, for each byte that they store
 
 # The attributes of all nodes together. Equal nodes store theirs once, so a small file could claim very many.
 MEMBERS_ALLOWED = 1_000_000

@@ -34,6 +34,7 @@ def to_python(model_or_file: ModelOrFile) -> str:
         >>> print(graphser.to_python("kernel.gser"))
     """
     graph = graph_of(model_or_file)
+    graph.source.require_blocks()  # before the limits are set by their sizes
     if evaluators := sorted(filter(NEVER.covers, graph.names)):
         raise GraphserError(
             f"The model names {', '.join(evaluators)}, which would run text as code. Remove that."

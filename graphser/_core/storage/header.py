@@ -7,12 +7,16 @@ A file is laid out as follows:
     data      the blocks, without gaps
 
 The envelope is the base64 of a msgpack map: a digest of the rest of the header, the format's version, the
-checksums of the data, and the packed graph.
+checksums of the data, and the packed graph. A file that is saved against a base has a second metadata key,
+which lists the blocks that it leaves to that.
 """
 
 import base64
+import contextlib
 import json
 import math
+from collections.abc import Iterator
+from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 import msgpack
@@ -33,7 +37,27 @@ OPENING = b'{"__metadata__":{"graphser":"'
 # digest that is 18 bytes, which base64 turns into 24 characters of their own. So the digest can be
 # checked before anything is parsed.
 _DIGEST_KEY = b"\x84\xa6digest\xc4\x08"
-_DIGESTED_FROM = len(OPENING) + 24
+DIGESTED_FROM = len(OPENING) + 24
+_BASE_KEY = "graphser.base"
+
+
+class Loan(NamedTuple):
+    """A block whose bytes lie in the base."""
+
+    number: int  # its index among all blocks of the graph
+    block: Block
+    checksums: bytes
+
+
+class Loans(NamedTuple):
+    """All that a file borrows, and the name of the file that it was saved against."""
+
+    base_name: str
+    blocks: list[Loan]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(loan.block.nbytes for loan in self.blocks)
 
 
 class Header(NamedTuple):
@@ -42,7 +66,14 @@ class Header(NamedTuple):
     graph: bytes
     blocks: list[Block]
     offsets: list[int]
-    checksums: bytes
+    checksums: bytes  # empty for a plain safetensors file
+    loans: Loans | None = None
+
+
+def is_plain_name(name: str) -> bool:
+    """Tell whether a name can only mean a file in the same folder, on any system and in a URL."""
+    has_no_folder = name == PureWindowsPath(name).name and name not in ("", "..")
+    return has_no_folder and name.isprintable() and "::" not in name  # with which fsspec chains URLs
 
 
 def chunk_count(block: Block) -> int:
@@ -58,7 +89,7 @@ def layout(blocks: list[Block]) -> list[int]:
     return sorted(range(len(blocks)), key=keys.__getitem__)
 
 
-def table(blocks: list[Block], order: list[int]) -> bytes:
+def table(blocks: list[Block], order: list[int], loans: Loans | None = None) -> bytes:
     """Return the JSON that follows the envelope: an entry for each block, whose data lies in this order.
 
     It is written by hand, which spares a dict for each block.
@@ -75,17 +106,38 @@ def table(blocks: list[Block], order: list[int]) -> bytes:
             f'"data_offsets":[{start},{start + nbytes}]}}'
         )
         start += nbytes
-    end_of_metadata = '"}'
+    end_of_metadata = '"}' if loans is None else f'","{_BASE_KEY}":"{_pack_loans(loans)}"}}'
     return (end_of_metadata + "".join(entries) + "}").encode()
+
+
+def _pack_loans(loans: Loans) -> str:
+    rows = [[index, block.key, block.dtype, block.shape, sums] for index, block, sums in loans.blocks]
+    return base64.b64encode(msgpack.packb([loans.base_name, rows])).decode()
+
+
+def _parse_loans(text: str, stored_count: int) -> Loans:
+    base_name, rows = msgpack.unpackb(base64.b64decode(text), use_list=False)
+    if type(base_name) is not str or not is_plain_name(base_name):
+        raise ValueError("the name of its base is not a plain file name")
+    loans = []
+    for index, key, dtype, shape, checksums in rows:
+        block = Block(str(key), dtype, shape, _size(key, dtype, shape))
+        if type(index) is not int or type(checksums) is not bytes:
+            raise ValueError(f"{key!r} has no number or no checksums")
+        loans.append(Loan(index, block, checksums))
+    in_range = {loan.number for loan in loans if 0 <= loan.number < stored_count + len(loans)}
+    if len(in_range) != len(loans):
+        raise ValueError("the tensors of its base are out of place")
+    return Loans(base_name, loans)
 
 
 def render(graph: bytes, table: bytes, checksums: bytes) -> bytes:
     """Return all that precedes the data. Its length does not depend on the checksums' values."""
     envelope = msgpack.packb({"format": FORMAT, "checksums": checksums, "graph": graph})
     tail = base64.b64encode(envelope[1:]) + table  # the map is opened by `_DIGEST_KEY` instead
-    padding = -(LENGTH_SIZE + _DIGESTED_FROM + len(tail)) % ALIGNMENT
+    padding = -(LENGTH_SIZE + DIGESTED_FROM + len(tail)) % ALIGNMENT
     tail += b" " * padding
-    size = _DIGESTED_FROM + len(tail)
+    size = DIGESTED_FROM + len(tail)
     if size > MAX_HEADER:
         raise SaveError(
             f"The description of this model takes {size:,} bytes, and a file's header holds {MAX_HEADER:,}. "
@@ -100,10 +152,10 @@ def _opening_digest(tail: bytes | memoryview) -> bytes:
 
 def parse(text: bytes, label: str) -> Header:
     """Verify and parse a header that starts with `OPENING`."""
-    stored_digest = text[len(OPENING) : _DIGESTED_FROM]
-    if stored_digest != _opening_digest(memoryview(text)[_DIGESTED_FROM:]):
+    stored_digest = text[len(OPENING) : DIGESTED_FROM]
+    if stored_digest != _opening_digest(memoryview(text)[DIGESTED_FROM:]):
         raise damaged(label, "its header does not match its checksum")
-    try:
+    with _malformed_is_damaged(label):
         entries = json.loads(text)
         metadata = entries.pop("__metadata__")
         envelope = msgpack.unpackb(base64.b64decode(metadata["graphser"]))
@@ -114,14 +166,38 @@ def parse(text: bytes, label: str) -> Header:
             )
         graph = envelope["graph"]
         blocks, offsets = _parse_blocks(entries)
-        _check_offsets(blocks, offsets)
-        header = Header(graph, blocks, offsets, envelope["checksums"])
+        _check_offsets(blocks, offsets, layout(blocks))
+        loans = _parse_loans(metadata[_BASE_KEY], len(blocks)) if _BASE_KEY in metadata else None
+        header = Header(graph, blocks, offsets, envelope["checksums"], loans)
         chunks = sum(map(chunk_count, header.blocks))
         if type(header.checksums) is not bytes or len(header.checksums) != CHECKSUM_SIZE * chunks:
             raise ValueError("the checksums do not fit the tensors")
+    return header
+
+
+def parse_plain(text: bytes, label: str) -> Header:
+    """Parse the header of a safetensors file that another tool wrote."""
+    with _malformed_is_damaged(label):
+        entries = json.loads(text)
+        entries.pop("__metadata__", None)
+        for key, entry in entries.items():
+            if entry["dtype"] not in DTYPES:
+                raise FormatError(
+                    f"{label} holds {key!r} as {entry['dtype']}, which graphser cannot read. "
+                    "Read the file with safetensors.torch.load_file."
+                )
+        blocks, offsets = _parse_blocks(entries)
+        in_file_order = sorted(range(len(blocks)), key=lambda index: (offsets[index], blocks[index].nbytes))
+        _check_offsets(blocks, offsets, in_file_order)
+    return Header(b"", blocks, offsets, b"")
+
+
+@contextlib.contextmanager
+def _malformed_is_damaged(label: str) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise damaged(label, f"its header is malformed ({error})") from error
-    return header
 
 
 def _parse_blocks(entries: dict[str, dict]) -> tuple[list[Block], list[int]]:
@@ -134,12 +210,7 @@ def _parse_blocks(entries: dict[str, dict]) -> tuple[list[Block], list[int]]:
         shape = tuple(entry["shape"])
         nbytes = sizes.get((dtype, shape))
         if nbytes is None:
-            if (
-                not all(type(size) is int and 0 <= size < 2**63 for size in shape)
-                or len(shape) > MAX_DIMENSIONS
-            ):
-                raise ValueError(f"{key!r} has a bad shape")
-            nbytes = sizes[dtype, shape] = math.prod(shape) * DTYPES[dtype].itemsize
+            nbytes = sizes[dtype, shape] = _size(key, dtype, shape)
         start, end = entry["data_offsets"]
         if type(start) is not int or end - start != nbytes:
             raise ValueError(f"the size of {key!r} does not fit its shape")
@@ -148,10 +219,18 @@ def _parse_blocks(entries: dict[str, dict]) -> tuple[list[Block], list[int]]:
     return blocks, offsets
 
 
-def _check_offsets(blocks: list[Block], offsets: list[int]) -> None:
-    """Check that the blocks lie just where `layout` puts them, so that none overlaps or is misaligned."""
+def _size(key: str, dtype: str, shape: tuple[int, ...]) -> int:
+    """Check the shape of a block, and return its size in bytes."""
+    has_sizes = type(shape) is tuple and all(type(size) is int and 0 <= size < 2**63 for size in shape)
+    if not has_sizes or len(shape) > MAX_DIMENSIONS:
+        raise ValueError(f"{key!r} has a bad shape")
+    return math.prod(shape) * DTYPES[dtype].itemsize
+
+
+def _check_offsets(blocks: list[Block], offsets: list[int], order: list[int]) -> None:
+    """Check that the blocks follow each other in this order, without gaps, so that none overlaps."""
     position = 0
-    for index in layout(blocks):
+    for index in order:
         if offsets[index] != position:
             raise ValueError(f"{blocks[index].key!r} is out of place")
         position += blocks[index].nbytes

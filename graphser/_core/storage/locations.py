@@ -1,33 +1,47 @@
 """The places that a graph is written to and read from: paths, URLs and binary files."""
 
 import contextlib
+import dataclasses
 import io
 import os
+import warnings
 from collections.abc import Iterator
 from typing import IO, Any
 
 from graphser._core.storage import reader, remote, writer
 from graphser._core.storage.atomic import replacing_file
+from graphser._core.storage.bases import Base, BorrowingSource, bases_of, choose_loans
+from graphser._core.storage.header import Loans, is_plain_name
+from graphser._core.storage.reader import OpenFile
 from graphser.errors import FormatError, SaveError
 from graphser.graph import Graph
+from graphser.graph.limits import MAX_BASES
 
 Location = str | os.PathLike[str] | IO[bytes]
 
 
 def store_graph(
-    graph: Graph, target: Location, *, durable: bool, storage_options: dict[str, Any] | None
+    graph: Graph,
+    target: Location,
+    *,
+    durable: bool,
+    storage_options: dict[str, Any] | None,
+    base: str | os.PathLike[str] | None = None,
 ) -> None:
-    """Write a graph. A path is replaced in one step."""
+    """Write a graph, without the blocks that a `base` has. A path is replaced in one step."""
     target = remote.local_path(target)
+    for present_base in bases_of(graph):
+        _refuse_to_overwrite(present_base.location, target)
+    loans = None if base is None else _loans(graph, target, base, storage_options)
     try:
         if remote.is_url(target):
             with remote.uploading(target, storage_options) as file:
-                writer.write(graph, file, rewritable=False)
+                writer.write(graph, file, rewritable=False, loans=loans)
         elif isinstance(target, str | os.PathLike):
-            _store_at_path(graph, os.path.expanduser(target), durable)
+            _store_at_path(graph, os.path.expanduser(target), durable, loans)
         elif hasattr(target, "write") and not isinstance(target, io.TextIOBase):
             # Other files may claim to seek and yet only append, as gzip's and those opened with "a" do.
-            writer.write(graph, target, rewritable=type(target) is io.BytesIO)
+            writer.write(graph, target, rewritable=type(target) is io.BytesIO, loans=loans)
         else:
             raise SaveError(
                 f"Cannot save to a {type(target).__name__}. Call save(model, target) with a path, "
@@ -37,49 +51,148 @@ def store_graph(
         raise SaveError(f"Cannot write {_label(target)}: {error.strerror or error}.") from error
 
 
-def _store_at_path(graph: Graph, path: str, durable: bool) -> None:
+def _store_at_path(graph: Graph, path: str, durable: bool, loans: Loans | None) -> None:
     if os.path.isdir(path) or not os.path.basename(path):
         raise SaveError(f"{path!r} is a folder. Give the name of a file, such as model.gser.")
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device cannot be replaced
         with open(path, "wb") as stream:
-            writer.write(graph, stream, rewritable=False)
+            writer.write(graph, stream, rewritable=False, loans=loans)
         return
     folder = os.path.dirname(os.path.realpath(path))
     if not os.path.isdir(folder):
         raise SaveError(f"Cannot write {path!r}: the folder {folder!r} does not exist. Create it first.")
-    data_size = sum(block.nbytes for block in graph.blocks)
+    data_size = sum(block.nbytes for block in graph.blocks) - (loans.nbytes if loans else 0)
     with replacing_file(path, durable=durable, at_least=data_size) as file:
-        writer.write(graph, file, rewritable=True)
+        writer.write(graph, file, rewritable=True, loans=loans)
+
+
+def _loans(graph: Graph, target: Any, base: Any, storage_options: dict[str, Any] | None) -> Loans | None:
+    """Choose what a file that is about to be written leaves to its base."""
+    if not isinstance(base, str | os.PathLike):
+        raise SaveError(f"base= takes the path or URL of a graphser file, not a {type(base).__name__}.")
+    name = _file_name(absolute_location(base))
+    if not is_plain_name(name):
+        raise SaveError(f"A file cannot refer to a base named {name!r}. Give the base a plainer name.")
+    _refuse_to_overwrite(absolute_location(base), target)
+    try:
+        opened = _open_base(base, storage_options, ())
+        further = bases_of(opened.graph)
+        loans = choose_loans(graph, opened.graph)
+    except FormatError as error:
+        raise SaveError(f"Cannot save against this base. {error}") from error
+    for each in further:
+        _refuse_to_overwrite(each.location, target)
+    if len(further) >= MAX_BASES:
+        raise SaveError(
+            f"{opened.label} rests on {MAX_BASES} bases already. Make it whole with graphser convert."
+        )
+    if not loans:
+        warnings.warn(
+            f"The base {opened.label} has none of these tensors, so the file is whole.", stacklevel=4
+        )
+        return None
+    return Loans(name, loans)
+
+
+def _refuse_to_overwrite(base: str | None, target: Any) -> None:
+    if isinstance(target, str | os.PathLike) and _is_same_file(base, absolute_location(target)):
+        raise SaveError(
+            f"Cannot write {_label(target)}: it is the base of what is being saved. Give another name."
+        )
+
+
+def _is_same_file(first: str | None, second: str | None) -> bool:
+    if first is None or second is None:
+        return False
+    if remote.is_url(first) or remote.is_url(second):
+        return remote.is_same_object(first, second)
+    return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)
+
+
+def absolute_location(source: str | os.PathLike[str]) -> str:
+    """Return a URL as it is, and a path as one that holds even if the working directory changes."""
+    location = remote.local_path(source)
+    return location if remote.is_url(location) else os.path.abspath(os.path.expanduser(location))
+
+
+def _file_name(location: str) -> str:
+    return remote.file_name(location) if remote.is_url(location) else os.path.basename(location)
+
+
+def beside(location: str, name: str) -> str:
+    """Return the path or URL of the file with this plain name in the folder of another."""
+    if remote.is_url(location):
+        return remote.with_file_name(location, name)
+    return os.path.join(os.path.dirname(location), name)
 
 
 @contextlib.contextmanager
-def open_graph(source: Location, storage_options: dict[str, Any] | None = None) -> Iterator[Graph]:
-    """Yield the graph of a source.
+def open_file(source: Location, storage_options: dict[str, Any] | None = None) -> Iterator[OpenFile]:
+    """Open a path or URL, or take a stream.
 
-    Inside the block its values come from the file that was opened, even if the path is replaced.
+    Inside the block, values come from the file that was opened, even if the path is replaced.
     Afterwards the path is opened again when they are wanted.
     """
     if not isinstance(source, str | os.PathLike):
         yield _from_stream(source)
         return
-    location = remote.local_path(source)
-    label = _label(location)
+    label = _label(remote.local_path(source))
+    location = absolute_location(source)
     local = not remote.is_url(location)
-    if local:
-        location = os.path.abspath(os.path.expanduser(location))  # the working directory may change meanwhile
 
     def open_again() -> Any:
         return _open_path(location, label) if local else remote.RemoteFile(location, storage_options)
 
     with open_again() as file:
         if not file.seekable():  # a pipe
-            yield graph_from_bytes(file.read(), label)
+            yield _from_bytes(file.read(), label)
             return
 
         def opener() -> contextlib.AbstractContextManager[IO[bytes]]:
             return open_again() if file.closed else contextlib.nullcontext(file)
 
-        yield reader.read(file, label, opener, local=local)
+        yield OpenFile(file, label, opener, location, local)
+
+
+@contextlib.contextmanager
+def open_graph(source: Location, storage_options: dict[str, Any] | None = None) -> Iterator[Graph]:
+    """Yield the graph of a source, whose file stays open for the block."""
+    with open_file(source, storage_options) as opened:
+        yield read_graph(opened, storage_options)
+
+
+def read_graph(
+    opened: OpenFile, storage_options: dict[str, Any] | None = None, borrowers: tuple[str | None, ...] = ()
+) -> Graph:
+    """Read the graph of an open file. `borrowers` are the locations of the files whose base it is."""
+
+    def open_base(name: str) -> Base:
+        if opened.location is None:
+            raise FormatError("It was not read from a path or URL, so it has no folder to look in.")
+        return _open_base(beside(opened.location, name), storage_options, (*borrowers, opened.location))
+
+    return reader.read(opened, open_base)
+
+
+def with_base(graph: Graph, base: Location, storage_options: dict[str, Any] | None) -> Graph:
+    """Return a graph that takes what it borrows from this base, and not from the one beside its file."""
+    if not isinstance(graph.source, BorrowingSource):
+        # The level is that of the caller of `load` or `inspect`.
+        warnings.warn("This file is whole and needs no base, so base= had no effect.", stacklevel=5)
+        return graph
+    source = graph.source.with_base(lambda: _open_base(base, storage_options, ()))
+    return dataclasses.replace(graph, source=source)
+
+
+def _open_base(
+    base: Location, storage_options: dict[str, Any] | None, borrowers: tuple[str | None, ...]
+) -> Base:
+    with open_file(base, storage_options) as opened:
+        if any(_is_same_file(opened.location, borrower) for borrower in borrowers):
+            raise FormatError(f"{opened.label} cannot be its own base.")
+        if len(borrowers) > MAX_BASES:
+            raise FormatError(f"It rests on more than {MAX_BASES} bases.")
+        return Base(read_graph(opened, storage_options, borrowers), opened.location, opened.label)
 
 
 def graph_to_bytes(graph: Graph) -> bytes:
@@ -88,15 +201,19 @@ def graph_to_bytes(graph: Graph) -> bytes:
     return file.getvalue()
 
 
-def graph_from_bytes(data: bytes | bytearray | memoryview, label: str = "The data") -> Graph:
+def graph_from_bytes(data: bytes | bytearray | memoryview) -> Graph:
     if not isinstance(data, bytes | bytearray | memoryview):
         raise FormatError(f"loads takes the bytes that dumps returned, not a {type(data).__name__}.")
+    return read_graph(_from_bytes(data, "The data"))
+
+
+def _from_bytes(data: bytes | bytearray | memoryview, label: str) -> OpenFile:
     file = io.BytesIO(data)
-    return reader.read(file, label, lambda: contextlib.nullcontext(file), local=False)
+    return OpenFile(file, label, lambda: contextlib.nullcontext(file))
 
 
-def _from_stream(file: Any) -> Graph:
-    """Read a graph from the position of a file that the caller has opened, and will close."""
+def _from_stream(file: Any) -> OpenFile:
+    """Take a file that the caller has opened, and will close, from its position on."""
     if not hasattr(file, "read") or isinstance(file, io.TextIOBase):
         raise FormatError(
             f"Cannot load from a {type(file).__name__}. "
@@ -104,7 +221,7 @@ def _from_stream(file: Any) -> Graph:
         )
     label = _label(file)
     if not (hasattr(file, "seekable") and file.seekable()):
-        return graph_from_bytes(file.read(), label)
+        return _from_bytes(file.read(), label)
     if position := file.tell():
         if not file.read(1):
             raise FormatError(f"{label} is at its end. Rewind it with seek(0).")
@@ -117,7 +234,7 @@ def _from_stream(file: Any) -> Graph:
             )
         return contextlib.nullcontext(file)
 
-    return reader.read(file, label, opener, local=False, alone=False)
+    return OpenFile(file, label, opener, alone=False)
 
 
 def _open_path(path: str, label: str) -> IO[bytes]:

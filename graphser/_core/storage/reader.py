@@ -4,21 +4,24 @@ import itertools
 import mmap
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import IO
+from functools import partial
+from typing import IO, NamedTuple
 
 from xxhash import xxh3_64_digest
 
+from graphser._core.backend import BACKEND
 from graphser._core.storage import header
+from graphser._core.storage.bases import Base, BorrowingSource, with_borrowed
 from graphser._core.storage.foreign import explain_foreign
-from graphser._core.storage.header import CHECKSUM_SIZE, LENGTH_SIZE, OPENING, Header, damaged
+from graphser._core.storage.header import CHECKSUM_SIZE, DIGESTED_FROM, LENGTH_SIZE, OPENING, Header, damaged
 from graphser._core.storage.threads import map_on_threads
 from graphser._core.storage.wire import unpack_graph
 from graphser._terminal import progress
 from graphser.errors import FormatError
-from graphser.graph import CHUNK, Block, Graph, Source
-from graphser.graph.blocks import Target
+from graphser.graph import CHUNK, Block, Graph, Source, TensorRef, TensorSpec, ValueRef
+from graphser.graph.blocks import Mapped, Target
 from graphser.graph.limits import MAX_HEADER
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
@@ -32,41 +35,87 @@ _BYTES_PER_THREAD = 2 * CHUNK  # less is not worth starting one
 _SNIFFED_BYTES = 512  # that are read of a foreign file, to tell what it is
 
 
-def read(file: IO[bytes], label: str, opener: Opener, *, local: bool, alone: bool = True) -> Graph:
-    """Read the header that starts at the file's position, and leave the position after the data.
+class OpenFile(NamedTuple):
+    """A seekable file at the start of what is to be read, with where it came from."""
 
-    `opener` gives the file again when values are wanted. A `local` file has a descriptor to read and
-    map directly. Unless the graph is `alone` in its file, other data may follow it.
+    file: IO[bytes]
+    label: str  # what error messages call it
+    opener: Opener  # gives the file again when values are wanted
+    location: str | None = None  # its absolute path or its URL, if it has one
+    local: bool = False  # it has a descriptor to read and map directly
+    alone: bool = True  # no other data may follow
+
+    def peek(self) -> bytes:
+        """Return the first bytes, which tell what kind of file it is, and leave the position as it is."""
+        start = self.file.tell()
+        first_bytes = read_exactly(self.file, _SNIFFED_BYTES)
+        self.file.seek(start)
+        return first_bytes
+
+
+def read(opened: OpenFile, open_base: Callable[[str], Base]) -> Graph:
+    """Read the header at a file's position, and leave the position after the data.
+
+    `open_base` takes the name of the file's base, if it has one, and is called once that is needed.
     """
+    own = _read_header(opened, OPENING, header.parse)
+    blocks = own.blocks
+    source: Source = own
+    if loans := own.header.loans:
+        blocks = with_borrowed(own.blocks, loans)
+        source = BorrowingSource(own, len(blocks), loans, opened.label, partial(open_base, loans.base_name))
+    try:
+        return unpack_graph(own.header.graph, blocks, source)
+    except FormatError as error:
+        raise FormatError(f"{opened.label}: {error}") from error.__cause__
+
+
+def read_safetensors(opened: OpenFile) -> Graph:
+    """Read a safetensors file of another tool's as the graph of a dict of tensors."""
+    source = _read_header(opened, b"{", header.parse_plain)
+    pairs = [term for index, block in enumerate(source.blocks) for term in (block.key, TensorRef(index))]
+    return Graph(
+        nodes={},
+        metadata={},
+        root=ValueRef(0),
+        values=[("dict", *pairs)],
+        tensors=[TensorSpec(index, 0, None) for index in range(len(source.blocks))],
+        blocks=source.blocks,
+        pools=[],
+        names=set(),
+        versions={},
+        fingerprints={},
+        source=source,
+        backend=BACKEND,
+    )
+
+
+def _read_header(opened: OpenFile, opening: bytes, parse: Callable[[bytes, str], Header]) -> "FileSource":
+    """Read a header that starts with `opening`, check the file's size against it, and skip the data."""
+    file = opened.file
+    label = opened.label
     start = file.tell()
     available = file.seek(0, os.SEEK_END) - start
     file.seek(start)
-    parsed, data_offset = _read_header(file, label, available)
+    first_bytes = read_exactly(file, min(available, LENGTH_SIZE + len(opening)))
+    if first_bytes[LENGTH_SIZE:] != opening:
+        first_bytes += read_exactly(file, min(available - len(first_bytes), _SNIFFED_BYTES))
+        raise explain_foreign(first_bytes, label)
+    size = int.from_bytes(first_bytes[:LENGTH_SIZE], "little")
+    if not len(opening) < size <= min(MAX_HEADER, available - LENGTH_SIZE):
+        raise damaged(label, f"it is cut short, or its header's length ({size:,} bytes) is wrong")
+    text = opening + read_exactly(file, size - len(opening))
+    parsed = parse(text, label)
+
+    data_offset = LENGTH_SIZE + size
     expected = data_offset + sum(block.nbytes for block in parsed.blocks)
     if available < expected:
         key = _first_incomplete_block(parsed, available - data_offset).key
         raise damaged(label, f"it is cut short in the tensor {key!r} ({available:,} of {expected:,} bytes)")
-    if available > expected and alone:
+    if available > expected and opened.alone:
         raise damaged(label, f"{available - expected:,} stray bytes follow its last tensor")
     file.seek(start + expected)
-    source = FileSource(opener, label, parsed, start + data_offset, local)
-    try:
-        return unpack_graph(parsed.graph, parsed.blocks, source)
-    except FormatError as error:
-        raise FormatError(f"{label}: {error}") from error.__cause__
-
-
-def _read_header(file: IO[bytes], label: str, available: int) -> tuple[Header, int]:
-    """Return the header at the file's position, and how many bytes precede the data."""
-    first_bytes = read_exactly(file, min(available, LENGTH_SIZE + len(OPENING)))
-    if first_bytes[LENGTH_SIZE:] != OPENING:
-        first_bytes += read_exactly(file, min(available - len(first_bytes), _SNIFFED_BYTES))
-        raise explain_foreign(first_bytes, label)
-    size = int.from_bytes(first_bytes[:LENGTH_SIZE], "little")
-    if not len(OPENING) < size <= min(MAX_HEADER, available - LENGTH_SIZE):
-        raise damaged(label, f"it is cut short, or its header's length ({size:,} bytes) is wrong")
-    text = OPENING + read_exactly(file, size - len(OPENING))
-    return header.parse(text, label), LENGTH_SIZE + size
+    return FileSource(opened, parsed, start + data_offset, text[:DIGESTED_FROM])
 
 
 def _first_incomplete_block(parsed: Header, data_size: int) -> Block:
@@ -85,10 +134,12 @@ def read_exactly(file: IO[bytes], size: int) -> bytes:
 class FileSource(Source):
     """The blocks of a file. Threads read runs of chunks straight into place, and hash them while cached."""
 
-    def __init__(self, opener: Opener, label: str, parsed: Header, data_start: int, local: bool) -> None:
-        self.opener = opener
-        self.label = label
-        self.local = local
+    def __init__(self, opened: OpenFile, parsed: Header, data_start: int, header_start: bytes) -> None:
+        self.opener = opened.opener
+        self.label = opened.label
+        self.local = opened.local
+        self.header = parsed
+        self.header_start = header_start  # up to the end of its digest
         self.blocks = parsed.blocks
         self.offsets = [data_start + offset for offset in parsed.offsets]  # in the file
         self.checksums = parsed.checksums
@@ -114,11 +165,23 @@ class FileSource(Source):
             for nbytes in map_on_threads(lambda run: self._deliver(file, run, targets), runs, threads):
                 advance(nbytes)
 
-    def map(self) -> tuple[mmap.mmap, list[int]] | None:
+    def checksums_of(self, index: int) -> bytes:
+        first, end = self.first_chunk[index : index + 2]
+        return self.checksums[first * CHECKSUM_SIZE : end * CHECKSUM_SIZE]
+
+    def verify(self, indices: Iterable[int]) -> None:
+        if self.checksums:
+            super().verify(indices)
+
+    def map(self, indices: list[int]) -> dict[int, Mapped] | None:
         if not self.local:
             return None
         with self.opener() as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), self.offsets
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        # The path may have been opened again, and no checksum is going to tell that it is another file now.
+        if memory[LENGTH_SIZE : LENGTH_SIZE + len(self.header_start)] != self.header_start:
+            raise FormatError(f"{self.label} has been replaced since its header was read. Load it again.")
+        return {index: Mapped(memory, self.offsets[index]) for index in indices}
 
     @property
     def _reads_by_position(self) -> bool:
@@ -172,6 +235,8 @@ class FileSource(Source):
         complete = self._reads_by_position and os.preadv(file.fileno(), buffers, position) == size
         if not complete:
             self._fill_by_seeking(file, position, size, buffers)
+        if not self.checksums:
+            return
         for (index, at, _size), buffer in zip(run, buffers):
             start = (self.first_chunk[index] + at // CHUNK) * CHECKSUM_SIZE
             if xxh3_64_digest(buffer) != self.checksums[start : start + CHECKSUM_SIZE]:
@@ -184,6 +249,8 @@ class FileSource(Source):
             file.seek(position)
             data = read_exactly(file, size)
             file.seek(before)
+        if len(data) < size and not self.checksums:
+            raise damaged(self.label, "it has been cut short since it was opened")
         rest = memoryview(data.ljust(size))  # if the file has shrunk since, the checksums will tell
         for buffer in buffers:
             buffer[:] = rest[: len(buffer)]
@@ -192,4 +259,4 @@ class FileSource(Source):
 
 def verify_blocks(graph: Graph) -> None:
     """Read every block, for the sake of its checksums."""
-    graph.source.read(dict.fromkeys(range(len(graph.blocks)), lambda at, chunk: None))
+    graph.source.verify(range(len(graph.blocks)))

@@ -5,6 +5,7 @@ import io
 import os
 import re
 import tempfile
+import urllib.parse
 from collections.abc import Iterator
 from typing import IO, Any, TypeGuard
 
@@ -35,6 +36,39 @@ def local_path(location: Any) -> Any:
         return location
     _system, path = _file_system(location, None)
     return path
+
+
+def _is_http(url: str) -> bool:
+    """Tell whether a URL is one of the web, which quotes its path and may have a query. Others do neither."""
+    return re.match(r"(\w+::)*https?://", url) is not None
+
+
+def file_name(url: str) -> str:
+    """Return the last part of a URL's path."""
+    if _is_http(url):
+        return urllib.parse.unquote(url.partition("?")[0].rpartition("/")[2])
+    return url.rpartition("/")[2]
+
+
+def with_file_name(url: str, name: str) -> str:
+    """Return the URL of the file with this name in the same folder. A query may grant access, and stays."""
+    if _is_http(url):
+        path, mark, query = url.partition("?")
+        return f"{path.rpartition('/')[0]}/{urllib.parse.quote(name)}{mark}{query}"
+    return f"{url.rpartition('/')[0]}/{name}"
+
+
+def is_same_object(first: str, second: str) -> bool:
+    """Tell whether two locations are spellings of one URL, as `s3a://a/b` and `simplecache::s3://a/b` are."""
+
+    def identity(location: str) -> tuple[type, str]:
+        innermost = location.rpartition("::")[2]
+        with _explained(FormatError, "read", location):
+            from fsspec.core import get_filesystem_class, split_protocol, strip_protocol
+
+            return get_filesystem_class(split_protocol(innermost)[0]), strip_protocol(innermost)
+
+    return identity(first) == identity(second)
 
 
 @contextlib.contextmanager

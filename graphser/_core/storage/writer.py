@@ -1,8 +1,9 @@
 """Streams a graph into a binary file."""
 
 import contextlib
+import dataclasses
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
@@ -12,7 +13,7 @@ from graphser._core.storage import header
 from graphser._core.storage.threads import try_submit
 from graphser._core.storage.wire import pack_graph
 from graphser._terminal import progress
-from graphser.graph import CHUNK, Graph
+from graphser.graph import CHUNK, Graph, Source
 from graphser.graph.blocks import Buffer
 
 # Hashing goes to a second thread only for large chunks of a large file. Handing over others costs more.
@@ -22,15 +23,17 @@ _LARGE_CHUNK = 1 << 20
 Put = Callable[[Buffer], Any]
 
 
-def write(graph: Graph, file: IO[bytes], *, rewritable: bool) -> None:
-    """Write the whole file.
+def write(graph: Graph, file: IO[bytes], *, rewritable: bool, loans: header.Loans | None = None) -> None:
+    """Write the whole file, without the blocks that `loans` leaves to a base.
 
     The header precedes the data, but holds its checksums. A `rewritable` file gets a header with blank
     checksums, which is overwritten at the end. For any other, the data is gone through twice.
     """
-    order = header.layout(graph.blocks)
     packed = pack_graph(graph)
-    table = header.table(graph.blocks, order)
+    if loans is not None:
+        graph = _without_borrowed(graph, loans)
+    order = header.layout(graph.blocks)
+    table = header.table(graph.blocks, order, loans)
     put = _write_all(file) if isinstance(file, io.RawIOBase) else file.write
     if rewritable:
         start = file.tell()
@@ -45,6 +48,24 @@ def write(graph: Graph, file: IO[bytes], *, rewritable: bool) -> None:
         checksums = _copy_blocks(graph, order, lambda chunk: None)
         put(header.render(packed, table, checksums))
         _copy_blocks(graph, order, put)
+
+
+class _SomeBlocks(Source):
+    """Some blocks of another source, numbered anew."""
+
+    def __init__(self, source: Source, indices: list[int]) -> None:
+        self._source = source
+        self._indices = indices
+
+    def chunks(self, index: int) -> Iterable[Buffer]:
+        return self._source.chunks(self._indices[index])
+
+
+def _without_borrowed(graph: Graph, loans: header.Loans) -> Graph:
+    borrowed = {loan.number for loan in loans.blocks}
+    stored = [index for index in range(len(graph.blocks)) if index not in borrowed]
+    blocks = [graph.blocks[index] for index in stored]
+    return dataclasses.replace(graph, blocks=blocks, source=_SomeBlocks(graph.source, stored))
 
 
 def _copy_blocks(graph: Graph, order: list[int], put: Put) -> bytes:

@@ -15,6 +15,10 @@ def add_trust(parser: Any) -> None:
     )
 
 
+def add_base(parser: Any) -> None:
+    parser.add_argument("--base", metavar="FILE", help="the base of the file, if it does not lie beside it")
+
+
 def trusted(args: argparse.Namespace) -> list[str]:
     """Trusted modules may lie in the working directory, as they may for `python -m`."""
     if args.trust and os.getcwd() not in sys.path:
@@ -43,6 +47,7 @@ def add_restore_options(parser: argparse.ArgumentParser) -> None:
         "--rename", metavar="OLD=NEW", help="a class, function or module that has moved", **repeated
     )
     group.add_argument("--only", metavar="KEY", help="one entry of a saved dict, or one node")
+    add_base(group)
     group.add_argument("--dtype", help="such as float16")
     group.add_argument("--device", help="such as cuda")
 
@@ -64,6 +69,7 @@ def restore_options(args: argparse.Namespace) -> dict[str, Any]:
         "override": override or None,
         "rename": dict(_pairs("--rename", args.rename)) or None,
         "only": args.only,
+        "base": args.base,
         "dtype": args.dtype,
         "device": args.device,
     }
