@@ -94,6 +94,7 @@ class Walker(Encoder):
         self._skipping.check_all_used()
         if len(self.nodes) > MAX_NODES:
             raise SaveError(f"The model has more than {MAX_NODES:,} modules. Save it in parts.")
+        self.describe_more(root)
 
         # Calls come second, so that it is known which of their arguments the model still holds.
         for name in self._queue:  # it grows by the modules that only a call holds
@@ -115,6 +116,9 @@ class Walker(Encoder):
             backend=BACKEND,
             live=self.named if self.live else {},
         )
+
+    def describe_more(self, root: Term) -> None:
+        """Let a subclass add to the tables, once the states are described and before any call is."""
 
     def _versions(self) -> dict[str, str]:
         modules = {base.__module__ for cls in self._class_names for base in cls.__mro__}

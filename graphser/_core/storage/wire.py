@@ -18,6 +18,7 @@ from graphser._core.storage.validation import malformed, require, validate, vali
 from graphser.errors import FormatError, GraphserError
 from graphser.graph import Block, Fingerprint, Graph, NodeDescriptor, Source, TensorSpec, View
 from graphser.graph.descriptors import ORIGINS, descriptor_class
+from graphser.graph.state_dicts import StateDict
 from graphser.graph.terms import ATOMS, Name, NodePointer, ParamPointer, TensorRef, Term, ValueRef
 
 # The codes of the extension types.
@@ -84,6 +85,8 @@ def pack_graph(graph: Graph) -> bytes:
         fields["defaults"] = defaults
     if graph.fingerprints:
         fields["fingerprints"] = {str(cls): tuple(each) for cls, each in graph.fingerprints.items()}
+    if graph.state_dicts:
+        fields["state_dicts"] = {name: tuple(each) for name, each in graph.state_dicts.items()}
 
     # The forms are packed already, so the map of all fields is put together by hand.
     pieces = [
@@ -219,6 +222,7 @@ def _unpack(data: bytes, blocks: list[Block], source: Source) -> Graph:
         fingerprints={cls: Fingerprint(*each) for cls, each in fields.get("fingerprints", {}).items()},
         source=source,
         backend=BACKEND,
+        state_dicts={name: StateDict(*each) for name, each in fields.get("state_dicts", {}).items()},
     )
     validate(
         graph,
