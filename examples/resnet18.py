@@ -1,6 +1,6 @@
 """ResNet-18 in plain torch with pretrained weights: save it, reload it in a new process, fine-tune its head.
 
-It needs `pip install huggingface_hub safetensors`, and downloads `timm/resnet18.a1_in1k`.
+It needs `pip install huggingface_hub`, and downloads `timm/resnet18.a1_in1k`.
 """
 
 import subprocess
@@ -52,10 +52,9 @@ class ResNet18(nn.Module):
 
 def pretrained() -> ResNet18:
     from huggingface_hub import hf_hub_download
-    from safetensors.torch import load_file
 
     model = ResNet18()
-    model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+    graphser.load_into(model, hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
     return model.eval()
 
 

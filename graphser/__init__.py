@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from graphser.api import rebuild as rebuild
     from graphser.api import save as save
     from graphser.background import save_async as save_async
+    from graphser.checkpoints import Checkpoints as Checkpoints
     from graphser.dynamic_optimizer import DynamicOptimizer as DynamicOptimizer
     from graphser.errors import FormatError as FormatError
     from graphser.errors import GraphserError as GraphserError
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
     from graphser.recording import register as register
     from graphser.repository import Repository as Repository
     from graphser.selection import select_kernel as select_kernel
+    from graphser.transfer.filling import load_into as load_into
+    from graphser.transfer.reading import state_dict as state_dict
     from graphser.views.comparing import diff as diff
     from graphser.views.plotting import plot as plot
     from graphser.views.source import to_python as to_python
@@ -60,6 +63,9 @@ _HOMES = {
     "prediction": ["autoflow", "predict"],
     "pickling": ["portable"],
     "background": ["save_async"],
+    "checkpoints": ["Checkpoints"],
+    "transfer.reading": ["state_dict"],
+    "transfer.filling": ["load_into"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 __all__ = sorted(_HOME_OF)

@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
 from torch import nn
 
 from graphser import api
-from graphser._core import Walker, graph_from_bytes, join_path, recorded_call, set_call, watching
+from graphser._core import (
+    StateDictWalker,
+    Walker,
+    graph_from_bytes,
+    join_path,
+    recorded_call,
+    set_call,
+    watching,
+)
 from graphser.errors import GraphserError, suggest
 from graphser.graph import Graph, NodeDescriptor, NodePointer, Term
 from graphser.graph.graph import pointees
@@ -326,7 +334,7 @@ class GraphManager:
 
     def _walk(self, root: Any, *, to_store: bool = False) -> _Walk:
         """Describe a live object. Unless that is `to_store` it, pass over what cannot be saved."""
-        walker = Walker(live=not to_store, lenient=not to_store)
+        walker = StateDictWalker() if to_store else Walker(live=True, lenient=True)
         walker.chosen = self._chosen_names
         graph = walker.walk(root)
         return _Walk(graph, walker.objects, walker.memo.keys())

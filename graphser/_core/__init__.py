@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from graphser._core.calls import argument_value, replace_arguments
     from graphser._core.capture.recording import recorded_call, set_call
     from graphser._core.capture.replacing import ReplacingWalker
+    from graphser._core.capture.state_dicts import StateDictWalker, live_state_dict, overrides_any
     from graphser._core.capture.walker import Walker
     from graphser._core.capture.watching import record_always, recording_paused, watching
     from graphser._core.collector import collector_paused
@@ -52,18 +53,23 @@ if TYPE_CHECKING:
         own_tensors,
         undoing_member_changes,
     )
-    from graphser._core.storage.atomic import replacing_file, sync_folder
-    from graphser._core.storage.header import damaged
+    from graphser._core.storage.atomic import replacing_file, sync_folder, unfinished_files
+    from graphser._core.storage.bases import loans_of
+    from graphser._core.storage.foreign import FileKind, kind_of_file
+    from graphser._core.storage.header import damaged, is_plain_name
     from graphser._core.storage.locations import (
         Location,
         absolute_location,
+        beside,
         graph_from_bytes,
         graph_to_bytes,
+        open_file,
         open_graph,
+        read_graph,
         store_graph,
         with_base,
     )
-    from graphser._core.storage.reader import verify_blocks
+    from graphser._core.storage.reader import OpenFile, read_safetensors, verify_blocks
     from graphser._core.storage.remote import is_url, local_path, remove_url, without_credentials
     from graphser._core.storage.save_order import save_in_order, wait_for_saves
     from graphser._core.storage.threads import map_on_threads
@@ -83,6 +89,7 @@ _EXPORTS = {
     "calls": ["argument_value", "replace_arguments"],
     "capture.recording": ["recorded_call", "set_call"],
     "capture.replacing": ["ReplacingWalker"],
+    "capture.state_dicts": ["StateDictWalker", "live_state_dict", "overrides_any"],
     "capture.walker": ["Walker"],
     "capture.watching": ["record_always", "recording_paused", "watching"],
     "collector": ["collector_paused"],
@@ -119,18 +126,23 @@ _EXPORTS = {
         "own_tensors",
         "undoing_member_changes",
     ],
-    "storage.atomic": ["replacing_file", "sync_folder"],
-    "storage.header": ["damaged"],
+    "storage.atomic": ["replacing_file", "sync_folder", "unfinished_files"],
+    "storage.bases": ["loans_of"],
+    "storage.foreign": ["FileKind", "kind_of_file"],
+    "storage.header": ["damaged", "is_plain_name"],
     "storage.locations": [
         "Location",
         "absolute_location",
+        "beside",
         "graph_from_bytes",
         "graph_to_bytes",
+        "open_file",
         "open_graph",
+        "read_graph",
         "store_graph",
         "with_base",
     ],
-    "storage.reader": ["verify_blocks"],
+    "storage.reader": ["OpenFile", "read_safetensors", "verify_blocks"],
     "storage.remote": ["is_url", "local_path", "remove_url", "without_credentials"],
     "storage.save_order": ["save_in_order", "wait_for_saves"],
     "storage.threads": ["map_on_threads"],

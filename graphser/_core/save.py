@@ -13,9 +13,9 @@ from graphser.options import Patterns
 def graph_to_save(obj: Any, metadata: Mapping[Any, Any] | None = None, skip: Patterns = ()) -> Graph:
     """Describe an object, unless it is a `Graph`. The result reads its values from the live tensors."""
     if not isinstance(obj, Graph):
-        from graphser._core.capture.walker import Walker  # late, since saving a `Graph` needs no torch
+        from graphser._core.capture.state_dicts import StateDictWalker  # late: a `Graph` needs no torch
 
-        return Walker(skip=skip).walk(obj, metadata)
+        return StateDictWalker(skip=skip).walk(obj, metadata)
     if skip:
         raise SaveError("skip= applies to a live model, not to a Graph. Load the graph first.")
     return obj if metadata is None else dataclasses.replace(obj, metadata=plain_metadata(metadata))

@@ -9,6 +9,7 @@ from graphser.graph import blocks
 from graphser.graph.blocks import Block, Source, TensorSpec
 from graphser.graph.descriptors import Fingerprint, NodeDescriptor
 from graphser.graph.entries import Entry, TensorEntry, entry_of
+from graphser.graph.state_dicts import StateDict
 from graphser.graph.terms import Name, NodePointer, ParamPointer, TensorRef, Term, ValueRef, references
 
 if TYPE_CHECKING:
@@ -70,6 +71,7 @@ class Graph:
     source: Source
     backend: Backend
     live: Mapping[Name, Any] = field(default_factory=dict)  # in `rebuild`: what each name stands for
+    state_dicts: dict[str, StateDict] = field(default_factory=dict)  # by node, where the members do not tell
 
     def __repr__(self) -> str:
         nbytes = sum(block.nbytes for block in self.blocks)

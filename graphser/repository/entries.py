@@ -37,7 +37,15 @@ class MissingKey(GraphserError, KeyError):
 def write(database: Database, key: str, graph: Graph, tags: list[str]) -> None:
     # The metadata goes in an otherwise empty graph, so that a search reads no more than it needs.
     bare = dataclasses.replace(
-        graph, nodes={}, root=None, values=[], tensors=[], pools=[], versions={}, fingerprints={}
+        graph,
+        nodes={},
+        root=None,
+        values=[],
+        tensors=[],
+        pools=[],
+        versions={},
+        fingerprints={},
+        state_dicts={},
     )
     summary = msgpack.packb(
         [time.time(), tags, sum(block.nbytes for block in graph.blocks), pack_graph(bare)]

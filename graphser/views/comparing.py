@@ -7,9 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graphser._terminal import printable
-from graphser.errors import SaveError
+from graphser.errors import RestoreError, SaveError
 from graphser.graph import Graph, NodeDescriptor
 from graphser.graph.graph import owned
+from graphser.transfer.sources import Contents, open_contents
+from graphser.transfer.stored import Stored
+from graphser.transfer.weights import find_weights, flatten
 from graphser.views import summary
 from graphser.views.changes import ABSENT, Change, Comparison
 from graphser.views.plotting import ModelOrFile
@@ -46,7 +49,8 @@ def diff(a: ModelOrFile, b: ModelOrFile) -> Diff:
     """Compare two models: their structure, their settings and the values of their tensors.
 
     Nodes are matched by name, and tensors are read one by one. Nothing needs trust. Metadata is compared
-    unless one of the two is a live model.
+    unless one of the two is a live model. If one is a file of weights that another tool wrote, the
+    tensors are compared by their keys in the state dict.
 
     Args:
         a: The old one: a live model, a `Graph`, or a path, URL or binary file.
@@ -57,14 +61,20 @@ def diff(a: ModelOrFile, b: ModelOrFile) -> Diff:
         there are any, and prints as one line for each.
 
     Raises:
-        FormatError: A file is missing, damaged, or not a graphser file.
+        FormatError: A file is missing, damaged, or holds no weights that `graphser.state_dict` can read.
         GraphserError: An argument is neither a model nor a file.
 
     Example:
         >>> graphser.diff("before.gser", model).tensors["fc.weight"].max_abs
         0.0132
     """
-    old, new = _graph(a), _graph(b)
+    with _open(a) as old, _open(b) as new:
+        if old.graph is None or new.graph is None:
+            return _diff_weights(old, new)
+        return _diff_graphs(old.graph, new.graph, with_metadata=is_stored(a) and is_stored(b))
+
+
+def _diff_graphs(old: Graph, new: Graph, *, with_metadata: bool) -> Diff:
     before, after = ({name: node for name, node in g.nodes.items() if node.held} for g in (old, new))
     result = Diff(
         added={name: summary.call_text(new, node) for name, node in after.items() if name not in before},
@@ -73,12 +83,37 @@ def diff(a: ModelOrFile, b: ModelOrFile) -> Diff:
     comparison = Comparison(old, new)
     found = [pair for name in before if name in after for pair in _node_changes(comparison, name)]
     found += comparison.changes("", old.root, new.root)
-    found += (
-        comparison.changes("(metadata)", old.metadata, new.metadata) if is_stored(a) and is_stored(b) else ()
-    )
+    if with_metadata:
+        found += comparison.changes("(metadata)", old.metadata, new.metadata)
     for path, change in found:
         _enter(result.tensors if change.is_tensor else result.changed, path.lstrip("."), change)
     return result
+
+
+def _diff_weights(old: Contents, new: Contents) -> Diff:
+    """Compare by key, where a file is another tool's. Two checkpoints of one layout are compared whole."""
+    are_alike = old.graph is None and new.graph is None and not old.entries.keys().isdisjoint(new.entries)
+    before, after = (flatten(each.entries) if are_alike else _weights_or_all(each) for each in (old, new))
+    result = Diff()
+    for key in before | after:
+        present = before.get(key) or after[key]
+        first, second = (values.get(key, Stored(present.graph, ABSENT)) for values in (before, after))
+        terms = owned(first.graph, first.term), owned(second.graph, second.term)
+        for path, change in Comparison(first.graph, second.graph).changes(key, *terms):
+            if change.is_tensor:
+                _enter(result.tensors, path, change)
+            elif not present.tensor:  # such a file does not say what was a parameter, or trained
+                _enter(result.changed, path, change)
+    return result
+
+
+def _weights_or_all(contents: Contents) -> dict[str, Stored]:
+    try:
+        return find_weights(contents).unwrapped().values
+    except RestoreError:
+        if contents.graph is not None:
+            raise
+        return flatten(contents.entries)
 
 
 def _enter(table: dict[str, Change], path: str, change: Change) -> None:
@@ -87,9 +122,13 @@ def _enter(table: dict[str, Change], path: str, change: Change) -> None:
     table[next(each for each in paths if table.get(each, change) == change)] = change
 
 
+def _open(source: Any) -> contextlib.AbstractContextManager[Contents]:
+    return open_contents(source if is_stored(source) else _graph(source))
+
+
 def _graph(source: Any) -> Graph:
     """A live model is described as `save` would do it if that works, so that it equals its file."""
-    if not is_stored(source) and (hasattr(source, "state_dict") or isinstance(source, dict | list | tuple)):
+    if hasattr(source, "state_dict") or isinstance(source, dict | list | tuple):
         from graphser._core import graph_to_save
 
         with contextlib.suppress(SaveError):

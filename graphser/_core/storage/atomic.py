@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import re
 import stat
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import IO
 
 from graphser._core.storage.threads import can_use_threads
@@ -55,6 +57,12 @@ def replacing_file(path: str, *, durable: bool, at_least: int = 0) -> Iterator[I
         raise
     if durable:
         sync_folder(folder)
+
+
+def unfinished_files(folder: Path, target: re.Pattern[str]) -> list[Path]:
+    """List the temporary files in a folder that were to get such a name. A killed process leaves one."""
+    temporary = re.compile(rf"\.(?:{target.pattern})\.[0-9a-f]{{16}}\.tmp")
+    return [path for path in folder.iterdir() if temporary.fullmatch(path.name)]
 
 
 def _reserve_space(descriptor: int, nbytes: int) -> None:

@@ -1,17 +1,20 @@
 """Says what a file is when it is not a graphser file."""
 
 import codecs
+import enum
 
 from graphser._core.storage.header import LENGTH_SIZE, OPENING, damaged
 from graphser.errors import FormatError
 
 _FROM_TORCH = (
-    "graphser never unpickles. If you trust the file, load it with torch.load (or pickle) "
-    "and write the model with graphser.save."
+    "If it holds weights, read them with graphser.state_dict or graphser.load_into. If it holds a model and "
+    "you trust it, load it with torch.load (or pickle) and write the model with graphser.save."
 )
+_ZIP = b"PK\x03\x04"
+_PICKLES = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 _SIGNATURES = [
-    (b"PK\x03\x04", f"is a zip archive, as torch.save writes. {_FROM_TORCH}"),
-    *[(bytes([0x80, n]), f"is a pickle, or a file of an old torch.save. {_FROM_TORCH}") for n in range(2, 6)],
+    (_ZIP, f"is a zip archive, as torch.save writes. {_FROM_TORCH}"),
+    *[(pickle, f"is a pickle, or a file of an old torch.save. {_FROM_TORCH}") for pickle in _PICKLES],
     (b"\x1f\x8b", "is compressed with gzip. Unpack it first, or pass gzip.open(path)."),
     (b"BZh", "is compressed with bzip2. Unpack it first."),
     (b"\xfd7zXZ", "is compressed with xz. Unpack it first."),
@@ -20,17 +23,38 @@ _SIGNATURES = [
 ]
 
 
+class FileKind(enum.Enum):
+    GRAPHSER = enum.auto()  # or a damaged one
+    SAFETENSORS = enum.auto()
+    TORCH = enum.auto()  # of `torch.save`, or any other zip archive or pickle
+    JSON = enum.auto()
+    OTHER = enum.auto()
+
+
+def kind_of_file(start: bytes) -> FileKind:
+    """Tell what a file is that opens with these bytes."""
+    text = start[LENGTH_SIZE : LENGTH_SIZE + len(OPENING)]
+    if _resembles_opening(text):
+        return FileKind.GRAPHSER
+    if text.startswith(b"{") and start[4:8] == bytes(4):  # JSON, after a length below 4 GiB
+        return FileKind.SAFETENSORS
+    if start.startswith((_ZIP, *_PICKLES)):
+        return FileKind.TORCH
+    return FileKind.JSON if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{") else FileKind.OTHER
+
+
 def explain_foreign(start: bytes, label: str) -> FormatError:
     """Return the error for a file that opens with these bytes."""
     if not start:
         return FormatError(f"{label} is empty. Save, copy or download it again.")
-    text = start[LENGTH_SIZE : LENGTH_SIZE + len(OPENING)]
-    if _resembles_opening(text):
+    kind = kind_of_file(start)
+    if kind is FileKind.GRAPHSER:
         return damaged(label, "the start of its header is broken or cut short")
-    if text.startswith(b"{") and start[4:8] == bytes(4):  # JSON, after a length below 4 GiB
+    if kind is FileKind.SAFETENSORS:
         return FormatError(
             f"{label} is a plain safetensors file: it has weights, but no graph at the start of its header. "
-            "Build the model, fill it with safetensors.torch.load_file, and write it with graphser.save."
+            "Build the model and fill it with graphser.load_into. graphser.state_dict reads the weights "
+            "alone, as safetensors.torch.load_file does."
         )
     for signature, message in _SIGNATURES:
         if start.startswith(signature):

@@ -241,7 +241,8 @@ def _open_path(path: str, label: str) -> IO[bytes]:
     if os.path.isdir(path):
         raise FormatError(
             f"{label} is a folder. Give the path of a file that graphser.save wrote. "
-            "For a sharded checkpoint, use graphser.distributed.load, or inspect the graph.gser in it."
+            "For a sharded checkpoint, use graphser.distributed.load, or inspect the graph.gser in it. "
+            "For a Hugging Face folder, use graphser.load_into, or convert with --model."
         )
     try:
         return open(path, "rb")

@@ -20,10 +20,15 @@ def add_base(parser: Any) -> None:
 
 
 def trusted(args: argparse.Namespace) -> list[str]:
-    """Trusted modules may lie in the working directory, as they may for `python -m`."""
-    if args.trust and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    if args.trust:
+        import_from_working_directory()
     return args.trust
+
+
+def import_from_working_directory() -> None:
+    """Let modules that the user names lie in the working directory, as they may for `python -m`."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
 
 
 def add_restore_options(parser: argparse.ArgumentParser) -> None:

@@ -1,18 +1,26 @@
-"""`graphser convert`: loads a file with restore options, and saves the result."""
+"""`graphser convert`: loads a file with restore options, or fills a model from it, and saves the result."""
 
 import argparse
+import pkgutil
 from typing import Any
 
 from graphser import api
-from graphser._core import open_graph
-from graphser.cli.commands._options import add_restore_options, restore_options
+from graphser._core import FileKind, kind_of_file, loans_of, open_file, read_graph
+from graphser.cli.commands._options import add_restore_options, import_from_working_directory, restore_options
+from graphser.errors import FormatError, RestoreError
 from graphser.graph.graph import Graph, tensor_info
+from graphser.views.reading import graph_of
 
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser("convert", help="load a file with restore options, and save the result")
     parser.add_argument("source", metavar="IN")
     parser.add_argument("target", metavar="OUT")
+    parser.add_argument(
+        "--model",
+        metavar="MODULE:FACTORY",
+        help="a function or class that builds the model, for a file that holds only weights",
+    )
     add_restore_options(parser)
     parser.add_argument("--dense", action="store_true", help="give an output for every window position")
     parser.add_argument(
@@ -34,11 +42,66 @@ def shape(text: str) -> list[int]:
 
 def run(args: argparse.Namespace) -> None:
     options = restore_options(args) | {"dense": args.dense}
-    with open_graph(args.source) as graph:
+    if args.model:
+        _build_and_fill(args, options)
+        return
+    with open_file(args.source) as opened:
+        if kind_of_file(opened.peek()) in (FileKind.SAFETENSORS, FileKind.TORCH, FileKind.JSON):
+            raise FormatError(
+                f"{opened.label} is not a graphser file. If it holds weights, say what builds their model, "
+                "as in --model package.module:factory."
+            )
+        graph = api.inspect(read_graph(opened), base=options.pop("base"))
+        if loans_of(graph) and not _changes_model(
+            options
+        ):  # making it whole builds nothing, so needs no trust
+            api.save(graph, args.target)
+            return
         if args.example_shape:
             options["example_inputs"] = _examples(args, graph)
         model = api.load(graph, **options)
     api.save(model, args.target, metadata=graph.metadata)
+
+
+def _build_and_fill(args: argparse.Namespace, options: dict[str, Any]) -> None:
+    from graphser.transfer.filling import load_into
+
+    base = options.pop("base")
+    model = _build(args.model)
+    load_into(model, api.inspect(args.source, base=base) if base else args.source, only=options.pop("only"))
+    if _changes_model(options):
+        if args.example_shape:
+            options["example_inputs"] = _examples(args, graph_of(model))
+        model = api.rebuild(model, **options)
+    api.save(model, args.target)
+
+
+def _changes_model(options: dict[str, Any]) -> bool:
+    return any(value for key, value in options.items() if key != "trust")
+
+
+def _build(factory_name: str) -> Any:
+    """Import and call the factory that the user has named on the command line."""
+    from torch import nn
+
+    import_from_working_directory()
+    try:
+        factory = pkgutil.resolve_name(factory_name)
+    except Exception as error:
+        raise RestoreError(
+            f"--model: cannot import {factory_name!r} ({error!r}). Name it as in package.module:factory."
+        ) from error
+    try:
+        model = factory if isinstance(factory, nn.Module) else factory()
+    except Exception as error:
+        raise RestoreError(
+            f"--model: calling {factory_name} failed with {error!r}. Name a function that takes no arguments."
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise RestoreError(
+            f"--model: {factory_name} returned a {type(model).__name__}, not a torch.nn.Module."
+        )
+    return model
 
 
 def _examples(args: argparse.Namespace, graph: Graph) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""`graphser inspect`: the tree of constructor calls, from the header alone."""
+"""`graphser inspect`: the tree of constructor calls, from the header alone, or another tool's tensors."""
 
 import argparse
 import json
@@ -8,14 +8,17 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-from graphser import api
+from graphser._core import loans_of
 from graphser._terminal import printable
 from graphser.graph import Graph, Name, NodePointer, ParamPointer, Term
 from graphser.graph.parts import entries
 from graphser.graph.terms import ATOMS
+from graphser.transfer.sources import Contents, open_contents
+from graphser.transfer.weights import flatten
 from graphser.views import summary
 
 Line = list[tuple[str, str]]  # pieces of text, each with its style
+_MOST_BYTES = 100
 
 
 def add_parser(subparsers: Any) -> None:
@@ -26,7 +29,25 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    show(api.inspect(args.file), as_json=args.json)
+    with open_contents(args.file) as contents:
+        if contents.graph is None:
+            _show_tensors(contents, args.json)
+        else:
+            show(contents.graph, as_json=args.json)
+
+
+def _show_tensors(contents: Contents, as_json: bool) -> None:
+    """List what a file of another tool's holds, under the keys that it has there."""
+    values = flatten(contents.entries)
+    tensors = {key: info for key, stored in values.items() if (info := stored.tensor)}
+    if as_json:
+        listed = {key: {"dtype": info.dtype, "shape": info.shape} for key, info in tensors.items()}
+        print(json.dumps({"tensors": listed}, indent=2))
+        return
+    lines = [_entry_line(stored.graph, key, stored.term) for key, stored in values.items()]
+    count = sum(math.prod(info.shape) for info in tensors.values())
+    footer = f"{len(tensors):,} tensors, {count:,} elements. It is not a graphser file, and holds no model."
+    _print([*lines, [], [(footer, "")]])
 
 
 def show(graph: Graph, *, as_json: bool = False) -> None:
@@ -41,10 +62,12 @@ def show(graph: Graph, *, as_json: bool = False) -> None:
 def _show(graph: Graph, as_json: bool) -> None:
     if as_json:
         print(json.dumps(_report(graph), indent=2))
-        return
-    lines = [
-        [(printable(text), style) for text, style in line] for line in (*_tree(graph), [], *_footer(graph))
-    ]
+    else:
+        _print([*_tree(graph), [], *_footer(graph)])
+
+
+def _print(lines: list[Line]) -> None:
+    lines = [[(printable(text), style) for text, style in line] for line in lines]
     if not sys.stdout.isatty():
         text = "\n".join("".join(text for text, _ in line) for line in lines)
         encoding = sys.stdout.encoding or "utf-8"
@@ -74,7 +97,11 @@ def _tree(graph: Graph) -> Iterator[Line]:
                 pending.append((term.target_id, key, indent + twig, indent + stem))
     for key, term in entries(graph).items():
         if type(term) is not NodePointer:
-            yield [(f"{key}: ", "bold"), (summary.term_text(graph, term), "")]
+            yield _entry_line(graph, key, term)
+
+
+def _entry_line(graph: Graph, key: object, term: Term) -> Line:
+    return [(f"{key}: ", "bold"), (summary.term_text(graph, term), "")]
 
 
 def _describe(graph: Graph, name: str) -> Line:
@@ -101,8 +128,15 @@ def _footer(graph: Graph) -> Iterator[Line]:
     versions = ", ".join(f"{name} {version}" for name, version in graph.versions.items())
     yield [(f"{len(graph.nodes):,} nodes, {sizes}", "")]
     yield [(f"Saved with {versions}", "dim")]
-    if graph.metadata:
-        yield [("Metadata: ", "bold"), (repr(graph.metadata), "")]
+    if loans := loans_of(graph):
+        yield [("Base: ", "bold"), (f"{loans.base_name}, which holds {loans.nbytes:,} of those bytes", "")]
+    # Long bytes, such as the states of a checkpoint's random generators, would fill the screen.
+    metadata = {
+        key: f"<{len(value):,} bytes>" if type(value) is bytes and len(value) > _MOST_BYTES else value
+        for key, value in graph.metadata.items()
+    }
+    if metadata:
+        yield [("Metadata: ", "bold"), (repr(metadata), "")]
     untrusted = graph.untrusted
     yield (
         [("Needs trust: ", "bold yellow"), (" ".join(untrusted), "")]
@@ -124,12 +158,14 @@ def _report(graph: Graph) -> dict[str, Any]:
         }
         for name, node in graph.nodes.items()
     }
+    loans = loans_of(graph)
     return {
         "nodes": nodes,
         **summary.total_counts(graph)._asdict(),
         "metadata": _data(graph, graph.metadata),
         "versions": graph.versions,
         "untrusted": graph.untrusted,
+        **({"base": loans.base_name} if loans else {}),
     }
 
 

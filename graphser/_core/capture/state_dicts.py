@@ -1,0 +1,189 @@
+"""What a save adds for readers of weights: names for loose tensors, and state dicts that need stating.
+
+Most modules' `state_dict()` follows from their members, and is never called here. A hook, extra state or an
+overridden method may make it differ. Then it is stored, but only `graphser.state_dict` and its kin read it.
+"""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from graphser._core.capture.copies import Copies
+from graphser._core.capture.walker import Walker
+from graphser._core.state import descendants, join_path, own_tensors
+from graphser._core.trust.table import untrusted
+from graphser._core.values.encoder import truncator
+from graphser.errors import Unstorable
+from graphser.graph import Graph, TensorRef, Term, ValueRef
+from graphser.graph.entries import MAPPING_KINDS, entry_of
+from graphser.graph.graph import called_names, owned
+from graphser.graph.metadata import plain_metadata
+from graphser.graph.parts import entries_in
+from graphser.graph.state_dicts import StateDict, state_dict_of
+
+_METHODS = "state_dict", "_save_to_state_dict", "get_extra_state"
+_ATTRIBUTES = frozenset({*_METHODS, "_state_dict_hooks", "_state_dict_pre_hooks"})
+_USUAL_METADATA = {"version": 1}
+
+
+def live_state_dict(module: nn.Module) -> Mapping[str, Any]:
+    """Call `state_dict()`, if possible so that it gives the parameters themselves and not detached views."""
+    with torch.no_grad():
+        try:
+            return module.state_dict(keep_vars=True)
+        except Exception:  # an override may not take the argument, and a hook may not expect parameters
+            return module.state_dict()
+
+
+def overrides_any(cls: type, methods: tuple[str, ...]) -> bool:
+    """Tell whether a class of modules has its own version of one of these methods."""
+    return any(getattr(cls, name) is not getattr(nn.Module, name) for name in methods)
+
+
+class StateDictWalker(Walker):
+    """The walker of `save`, which also describes state dicts."""
+
+    def __init__(self, *, skip: Any = ()) -> None:
+        super().__init__(skip=skip)
+        self.state_dicts: dict[str, StateDict] = {}
+        self._refused: list[Unstorable] | None = None  # a list while a state dict's value is being encoded
+        self._copies = Copies(self.tensors)
+
+    def walk(self, obj: Any, metadata: Mapping[Any, Any] | None = None) -> Graph:
+        graph = super().walk(obj, metadata)
+        graph.state_dicts = self.state_dicts
+        return graph
+
+    def describe_more(self, root: Term) -> None:
+        self._name_loose_tensors(root)
+        customised = self._customised_nodes()
+        if not customised:
+            return
+        for name in reversed(customised):  # so that what a child explains need not be stored for its parent
+            self._describe_state_dict(name)
+        # A child's hook gets the whole dict, so only the model's own call tells what comes of it.
+        for name in self._models_around(customised):
+            self._describe_state_dict(name, trust_same_keys=True)
+
+    def _name_loose_tensors(self, root: Term) -> None:
+        """Name the tensors of a saved dict by their keys, under which safetensors readers will find them."""
+        graph: Any = self
+        seen = set()
+        pending = [("", root)]
+        while pending:
+            path, term = pending.pop()
+            if type(term) is TensorRef:
+                self.tensors.keys.setdefault(term, path)
+            elif entry_of(self, term)[0] in MAPPING_KINDS and term not in seen:
+                seen.add(term)
+                items = entries_in(graph, term).items()
+                inner = [(key, item) for key, item in items if type(item) in (TensorRef, ValueRef)]
+                pending += [(join_path(path, key), item) for key, item in reversed(inner)]
+
+    def _customised_nodes(self) -> list[str]:
+        """List the modules whose `state_dict()` may be more than their members."""
+        classes = {cls for cls in set(map(type, self.objects.values())) if issubclass(cls, nn.Module)}
+        overriding = {cls for cls in classes if overrides_any(cls, _METHODS)}
+        return [
+            name
+            for name, obj in self.objects.items()
+            if type(obj) in overriding
+            or (not self.nodes[name].attributes.keys().isdisjoint(_ATTRIBUTES) and type(obj) in classes)
+        ]
+
+    def _models_around(self, names: list[str]) -> list[str]:
+        """List the outermost modules that have one of these nodes under them."""
+        ids = {id(self.objects[name]) for name in names}
+        children = {
+            child.target_id for node in self.nodes.values() for child in node.children.values() if child
+        }
+        outermost = [
+            name for name in self.nodes if name not in children and id(self.objects[name]) not in ids
+        ]
+        return [name for name in outermost if not ids.isdisjoint(map(id, descendants(self.objects[name])))]
+
+    def _describe_state_dict(self, name: str, *, trust_same_keys: bool = False) -> None:
+        """Store a module's `state_dict()`, unless the graph tells it already."""
+        graph: Any = self
+        try:
+            implied = state_dict_of(self, name).terms
+            with warnings.catch_warnings(action="ignore"):  # the user has not asked for this call
+                live = live_state_dict(self.objects[name])
+            items = self._without_skipped(name, live)
+            metadata = getattr(live, "_metadata", {})
+            versions = plain_metadata(
+                {key: each for key, each in metadata.items() if each != _USUAL_METADATA}
+            )
+        except Exception:  # a model whose `state_dict()` fails can still be saved, and its members stand in
+            return
+        has_same_keys = list(items) == list(implied)
+        if has_same_keys and trust_same_keys:
+            return
+
+        terms = {}
+        unstored = []
+        for key, value in items.items():
+            try:
+                terms[key] = owned(graph, self._encode_value(value))
+            except Unstorable:
+                terms[key] = None
+                unstored.append(key)
+        if not (has_same_keys and all(_is_same(terms[key], owned(graph, implied[key])) for key in terms)):
+            self.state_dicts[name] = StateDict(terms, tuple(unstored), versions)
+
+    def _without_skipped(self, name: str, live: Mapping[str, Any]) -> dict[str, Any]:
+        """Copy a state dict, without what `skip=` has kept out of the file."""
+        items = {str(key): value for key, value in live.items()}
+        skipped = tuple(
+            f"{join_path(path, key)}." for path, node in self.nodes.items() for key in node.skipped
+        )
+        if not skipped:
+            return items
+        members = (tensor for module in descendants(self.objects[name]) for tensor in own_tensors(module))
+        absent = {id(tensor) for tensor in members} - self.memo.keys()
+        return {
+            key: value
+            for key, value in items.items()
+            if id(value) not in absent and not f"{join_path(name, key)}.".startswith(skipped)
+        }
+
+    def _encode_value(self, value: Any) -> Term:
+        """Encode a value of a state dict. It must not keep the model from being saved, or from being loaded.
+
+        Raises:
+            Unstorable: It cannot be stored, or would bring in a module or a name that needs trust.
+        """
+        if id(value) in self.memo:
+            return self.memo[id(value)]
+        forget = truncator(self.tables())
+        first_name, first_value, first_row, weak_count = map(
+            len, (self.named, self.values, self.tensors.rows, self.weak)
+        )
+        refused = self._refused = []
+        term = self.encode(value)
+        self._refused = None
+        graph: Any = self
+        called = called_names(graph, range(first_value, len(self.values)))
+        if refused or len(self.weak) > weak_count or untrusted(list(self.named)[first_name:], called):
+            forget()
+            raise Unstorable
+        self._copies.share_from(first_row)
+        return term
+
+    def special(self, value: Any) -> Term | None:
+        if self._refused is not None and isinstance(value, nn.Module | torch.optim.Optimizer):
+            raise Unstorable("it is no part of the model")
+        return super().special(value)
+
+    def refuse(self, reason: Unstorable) -> None:
+        if self._refused is None:
+            super().refuse(reason)
+        else:
+            self._refused.append(reason)
+
+
+def _is_same(first: Term, second: Term) -> bool:
+    return type(first) is type(second) and first == second
