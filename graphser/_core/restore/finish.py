@@ -25,6 +25,7 @@ class Restored(NamedTuple):
     tops: dict[str, Any]  # the outermost modules and optimizers, by name
     prefix: str  # the key that `only=` gave, which patterns may leave out
     saved_parameters: dict[str, Any]  # by path; only after an override, which may have replaced some
+    root_node: str | None = None  # the node that `only=` named, from which patterns start
 
 
 def finish(model: Assembly, made: Construction) -> Restored:
@@ -40,7 +41,8 @@ def finish(model: Assembly, made: Construction) -> Restored:
     if plan.overrides:
         _run_on_change_rules(model)
     note_changed_names(model, made)
-    return Restored(root, _tops(model), plan.prefix, _saved_parameters(model) if plan.overrides else {})
+    saved_parameters = _saved_parameters(model) if plan.overrides else {}
+    return Restored(root, _tops(model), plan.prefix, saved_parameters, plan.root_node)
 
 
 def _set_properties(model: Assembly, made: Construction) -> None:
