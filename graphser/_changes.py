@@ -17,7 +17,9 @@ from graphser.transforms.patterns import Index
 
 def apply_changes(restored: Restored, options: LoadOptions) -> Any:
     """Freeze, unlock, set batch-norm modes and rewrite, keep optimizers in step, and return the root."""
-    root, tops, prefix, saved_parameters = restored
+    if restored.root_node:
+        restored = _named_from(restored.root_node, restored)
+    root, tops, prefix, saved_parameters, _root_node = restored
     has_changes = options.get("dense") or any(
         options.get(key) is not None for key in ("freeze", "unlock", "batchnorm")
     )
@@ -42,6 +44,20 @@ def apply_changes(restored: Restored, options: LoadOptions) -> Any:
             f"Applying the options to the model failed with {error!r}. Look at what it holds without them."
         ) from error
     return root
+
+
+def _named_from(root_node: str, restored: Restored) -> Restored:
+    """Give the names of a load of one node as that node's own `named_modules()` has them."""
+
+    def relative(name: str) -> str:
+        if name == root_node or name.startswith((f"{root_node}.", f"{root_node}#")):
+            return name.removeprefix(root_node).removeprefix(".")
+        return f"#{name}"  # it lies elsewhere in the file, and the node refers to it
+
+    return restored._replace(
+        tops={relative(name): top for name, top in restored.tops.items()},
+        saved_parameters={relative(name): saved for name, saved in restored.saved_parameters.items()},
+    )
 
 
 def as_restored(obj: Any) -> Restored:

@@ -29,21 +29,7 @@ def restore_graph(graph: Graph, options: LoadOptions) -> Restored:
         apply_patches(model, made)  # adds, replaces and removes members
         restored = finish(model, made)  # properties, recordings and the libraries' rules
     issue_warnings(plan, made)
-    return _named_from(plan.root_node, restored) if plan.root_node else restored
-
-
-def _named_from(root_node: str, restored: Restored) -> Restored:
-    """Give the names of a load of one node as that node's own `named_modules()` has them."""
-
-    def relative(name: str) -> str:
-        if name == root_node or name.startswith((f"{root_node}.", f"{root_node}#")):
-            return name.removeprefix(root_node).removeprefix(".")
-        return f"#{name}"  # it lies elsewhere in the file, and the node refers to it
-
-    return restored._replace(
-        tops={relative(name): top for name, top in restored.tops.items()},
-        saved_parameters={relative(name): saved for name, saved in restored.saved_parameters.items()},
-    )
+    return restored
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -138,7 +139,11 @@ def _load_weights_only(opened: OpenFile) -> Any:
     can_map = opened.local and opened.peek().startswith(b"PK")
     file = str(opened.location) if can_map else io.BytesIO(opened.file.read())
     try:
-        return torch.load(file, map_location="cpu", weights_only=True, mmap=can_map)
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", ".*TorchScript"
+            )  # which says that it is loaded, and then is not
+            return torch.load(file, map_location="cpu", weights_only=True, mmap=can_map)
     except Exception as error:
         # torch's own message advises to switch weights_only off, so it is not chained.
         raise _explain_refusal(opened.label, error) from None

@@ -53,3 +53,22 @@ def test_distilgpt2_reloads():
     need("distilbert/distilgpt2")
     output = output_of("distilgpt2.py")
     assert "new process: True" in output and "embedding: True" in output
+
+
+def test_lora_on_distilgpt2_is_under_a_megabyte(monkeypatch, tmp_path):
+    peft = pytest.importorskip("peft")
+    need("distilbert/distilgpt2")
+    from transformers import AutoModelForCausalLM
+
+    monkeypatch.syspath_prepend(EXAMPLES)
+    from lora_distilgpt2 import NAME, TRUST
+
+    model, tokens = AutoModelForCausalLM.from_pretrained(NAME), torch.tensor([[1, 2, 3]])
+    graphser.save(model, tmp_path / "base.gser", durable=False)
+    config = peft.LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False)
+    model = peft.get_peft_model(model, config).eval()
+    graphser.save(model, tmp_path / "tuned.gser", base=tmp_path / "base.gser")
+    assert (tmp_path / "tuned.gser").stat().st_size < 1_000_000
+    assert torch.equal(
+        graphser.load(tmp_path / "tuned.gser", trust=TRUST)(tokens).logits, model(tokens).logits
+    )
