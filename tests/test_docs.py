@@ -20,7 +20,14 @@ def blocks(page, language):
 
 @pytest.mark.filterwarnings("ignore:override")
 @pytest.mark.parametrize(
-    "name", ["README.md", "docs/saving.md", "docs/restore-options.md", "docs/internals/save.md"]
+    "name",
+    [
+        "README.md",
+        "docs/saving.md",
+        "docs/restore-options.md",
+        "docs/fine-tuning.md",
+        "docs/internals/save.md",
+    ],
 )
 def test_examples_run(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
