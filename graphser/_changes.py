@@ -1,6 +1,5 @@
 """Applies the options that change a model, after a load or in `apply`, in their order."""
 
-import warnings
 from collections.abc import Iterable, Iterator, KeysView, ValuesView
 from numbers import Integral
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from graphser._core import Restored, Walker, objects_in
+from graphser._terminal import warn
 from graphser.errors import GraphserError, RestoreError
 from graphser.options import LoadOptions
 from graphser.rules import rules_for
@@ -85,10 +85,9 @@ def _warn_of_idle_options(index: Index, options: LoadOptions) -> bool:
     has_loose_parameters = bool(index.named)
     idle = [key for key in given if key == "batchnorm" or not has_loose_parameters]
     if idle:
-        warnings.warn(
+        warn(
             f"There is no module here, so {' and '.join(idle)} had no effect. If these are only weights, "
-            "fill a model with graphser.load_into, and give the options to graphser.apply.",
-            stacklevel=4,
+            "fill a model with graphser.load_into, and give the options to graphser.apply."
         )
     return idle == given and not options.get("dense")
 

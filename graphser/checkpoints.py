@@ -5,7 +5,6 @@ import operator
 import os
 import random
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -27,6 +26,7 @@ from graphser._core import (
     verify_blocks,
     wait_for_saves,
 )
+from graphser._terminal import warn
 from graphser.background import snapshot
 from graphser.errors import FormatError, GraphserError, SaveError
 from graphser.graph import Graph
@@ -181,9 +181,7 @@ class Checkpoints:
         value = checked.get(self.monitor)
         if value is None:
             names = ", ".join(map(repr, checked))
-            warnings.warn(
-                f"No value of {self.monitor!r} is among {names}, so this is not the best.", stacklevel=3
-            )
+            warn(f"No value of {self.monitor!r} is among {names}, so this is not the best.")
             return checked
         try:
             checked[self.monitor] = float(value.item() if hasattr(value, "item") else value)
@@ -201,7 +199,7 @@ class Checkpoints:
             try:
                 stale.unlink(missing_ok=True)
             except OSError as error:  # on Windows a reader may have it open; the next save tries again
-                warnings.warn(f"Cannot delete {str(stale)!r}: {error.strerror}.", stacklevel=3)
+                warn(f"Cannot delete {str(stale)!r}: {error.strerror}.")
 
     def _surplus(self, step: int) -> list[Path]:
         """List the checkpoints that are no longer needed, now that the one of this step is written."""
@@ -209,10 +207,9 @@ class Checkpoints:
         # A damaged file that `resume` has passed over must not take the place of a good one.
         later = [file for file in files if file.step > step and _damage(file) is None]
         if later:
-            warnings.warn(
+            warn(
                 f"{str(later[0].path)!r} has a higher step than {step}, so resume() will load that. "
-                "To start again from here, delete the later checkpoints or use another folder.",
-                stacklevel=4,
+                "To start again from here, delete the later checkpoints or use another folder."
             )
         candidates = later + [file for file in files if file.step <= step]
         kept = [*candidates[: self.keep], *self._best_first(candidates)[:1]]
@@ -285,7 +282,7 @@ def _first_whole(files: Iterable[_File]) -> _File | None:
 
 
 def _warn_of_damage(error: FormatError) -> None:
-    warnings.warn(f"A checkpoint is passed over. {error}", stacklevel=4)
+    warn(f"A checkpoint is passed over. {error}")
 
 
 def _pack_generators() -> bytes:

@@ -56,14 +56,13 @@ if TYPE_CHECKING:
         own_tensors,
         undoing_member_changes,
     )
+    from graphser._core.storage.addresses import absolute_location, beside
     from graphser._core.storage.atomic import replacing_file, sync_folder, unfinished_files
     from graphser._core.storage.bases import loans_of
     from graphser._core.storage.foreign import FileKind, kind_of_file
     from graphser._core.storage.header import damaged, is_plain_name
     from graphser._core.storage.locations import (
         Location,
-        absolute_location,
-        beside,
         graph_from_bytes,
         graph_to_bytes,
         open_file,
@@ -133,14 +132,13 @@ _EXPORTS = {
         "own_tensors",
         "undoing_member_changes",
     ],
+    "storage.addresses": ["absolute_location", "beside"],
     "storage.atomic": ["replacing_file", "sync_folder", "unfinished_files"],
     "storage.bases": ["loans_of"],
     "storage.foreign": ["FileKind", "kind_of_file"],
     "storage.header": ["damaged", "is_plain_name"],
     "storage.locations": [
         "Location",
-        "absolute_location",
-        "beside",
         "graph_from_bytes",
         "graph_to_bytes",
         "open_file",

@@ -17,7 +17,7 @@ Shape = tuple[int, ...] | None  # None for a value that is no tensor, or is lazy
 class Matching(NamedTuple):
     report: LoadReport
     tensors: dict[str, Stored]  # those to load, by the model's key; a tied one only under its first
-    others: dict[str, Any]  # extra state and the like, which has been read
+    others: dict[str, Any]  # extra state and whatever else may need trust; it has been read
 
 
 def match(own: Mapping[str, Any], theirs: dict[str, Stored]) -> Matching:
@@ -32,6 +32,10 @@ def match(own: Mapping[str, Any], theirs: dict[str, Stored]) -> Matching:
                 others[key] = _read_other(theirs[key], own[key])
                 continue
             _check_fits(theirs[key], own[key])
+            if theirs[key].needs_its_class:
+                others[key] = _read_other(theirs[key], own[key])
+                first_keys[id(own[key])] = key
+                continue
             first_key = first_keys.setdefault(id(own[key]), key)
             if first_key == key:
                 tensors[key] = theirs[key]
@@ -69,7 +73,7 @@ def _check_fits(stored: Stored, target: Tensor) -> None:
 
 
 def _read_other(stored: Stored, own_value: Any) -> Any:
-    """Read a value that is no tensor in the model. The classes that the model has there need no trust."""
+    """Read a value that is no plain tensor. The classes that the model has there need no trust."""
     return stored.read(trust=Walker(lenient=True).walk(own_value).untrusted)
 
 

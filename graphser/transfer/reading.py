@@ -1,12 +1,11 @@
 """`state_dict`: the weights of a file, without its model."""
 
-import warnings
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
 from graphser._core import Location
-from graphser._terminal import printable
+from graphser._terminal import warn
 from graphser.graph import Graph
 from graphser.transfer.sources import open_contents
 from graphser.transfer.stored import Unreadable, read_plain_tensors
@@ -32,7 +31,7 @@ def state_dict(source: Location | Graph, *, only: Hashable | None = None) -> dic
         RestoreError: It holds no weights, or several sets that could be meant.
 
     Warns:
-        UserWarning: If extra state is left out, since it is an object of a class that would need trust.
+        UserWarning: If a value is left out since it would need trust, as extra state of your own class does.
 
     Example:
         >>> model.load_state_dict(graphser.state_dict("old.pt"))
@@ -47,9 +46,7 @@ def state_dict(source: Location | Graph, *, only: Hashable | None = None) -> dic
             try:
                 result[key] = tensors[key] if key in tensors else stored.read()
             except Unreadable as reason:
-                warnings.warn(
-                    printable(f"{key!r} is left out: it is {reason}. Use graphser.load."), stacklevel=2
-                )
+                warn(f"{key!r} is left out: it is {reason}. Use graphser.load.")
     if weights.metadata:
         vars(result)["_metadata"] = (
             weights.metadata

@@ -2,11 +2,11 @@
 
 import itertools
 import os
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from graphser._terminal import warn
 from graphser.errors import RestoreError
 from graphser.transfer.stored import Stored
 from graphser.transfer.weights import Weights, wrapper_prefix
@@ -48,9 +48,7 @@ def rename_keys(
             f"prefixes gives the name {clashes[0]!r} to two keys of the file. Rename one away."
         )
     if unused := [old for old in prefixes if old not in best.used_prefixes]:
-        warnings.warn(
-            f"prefixes: no key of the file starts with {' or '.join(map(repr, unused))}.", stacklevel=3
-        )
+        warn(f"prefixes: no key of the file starts with {' or '.join(map(repr, unused))}.")
     return dict(best.items)
 
 

@@ -9,6 +9,7 @@ from graphser import _core, api
 from graphser.errors import UntrustedError
 from graphser.graph import Graph, NodePointer, TensorRef, Term
 from graphser.graph.blocks import CONJUGATE, NEGATIVE
+from graphser.graph.entries import TensorEntry, entry_of
 from graphser.graph.graph import TensorInfo, owned, tensor_info, within
 from graphser.graph.parts import entries_in
 from graphser.graph.terms import ATOMS
@@ -36,6 +37,12 @@ class Stored(NamedTuple):
         is_node = type(self.term) is NodePointer
         return is_node and "param_groups" not in self.graph.nodes[self.term.target_id].attributes
 
+    @property
+    def needs_its_class(self) -> bool:
+        """Whether it is a tensor whose values only its class can give, as one of torchao's is."""
+        entry = entry_of(self.graph, owned(self.graph, self.term))
+        return entry[0] == "tensor" and TensorEntry(*entry).data[0] == "wrapper"
+
     def entries(self) -> dict[Any, "Stored"]:
         """Return what a dict, list or tuple holds by key, and nothing for any other value."""
         return {key: Stored(self.graph, term) for key, term in entries_in(self.graph, self.term).items()}
@@ -54,7 +61,7 @@ class Stored(NamedTuple):
         return self.graph, block, flags & (CONJUGATE | NEGATIVE), view
 
     def read(self, trust: Trust = ()) -> Any:
-        """Read the value. A tensor comes back plain and detached, and needs no trust.
+        """Read the value. A tensor comes back plain and without trust, unless it `needs_its_class`.
 
         Raises:
             Unreadable: The value is not in the file, or needs more trust.
@@ -63,7 +70,7 @@ class Stored(NamedTuple):
             raise Unreadable("a value that the file could not store")
         if type(self.term) in ATOMS:
             return self.term
-        if self.tensor:
+        if self.tensor and not self.needs_its_class:
             return _core.read_tensor(self.graph, self.term)
         try:
             return _load(self.graph, self.term, trust)

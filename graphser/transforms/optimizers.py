@@ -14,7 +14,6 @@ Parameters are compared by id throughout: `==`, and so `in`, compares the values
 import contextlib
 import os
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from graphser._terminal import warn
 from graphser.libraries.torch import optim
 from graphser.transforms.freezing import as_patterns
 from graphser.transforms.patterns import Index
@@ -240,8 +240,7 @@ def _join_nearest_group(name: str, parameter: Tensor, peers: list[_Peer], index:
     owner = index.named.get(name.rpartition(".")[0])
     eligible = [peer for peer in peers if _can_optimize(peer.group.optimizer, parameter, owner)]
     if not eligible:
-        # The level is that of the caller of `load` or `apply`.
-        warnings.warn(f"No optimizer in the checkpoint can take {name}, so it does not train.", stacklevel=6)
+        warn(f"No optimizer in the checkpoint can take {name}, so it does not train.")
         return
 
     peer = _nearest_peer(name, parameter, eligible)

@@ -11,6 +11,7 @@ import transfer_models as models
 import zoo
 from helpers import graph_of, run_code
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 from transfer_models import assert_same_state
 
 import graphser
@@ -36,11 +37,22 @@ def test_it_fills_in_place(tmp_path, writer, build):
     assert report.missing == report.unexpected == report.mismatched == []
 
 
-@pytest.mark.parametrize("build", [models.hooked, models.head_only])
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("build", [models.hooked, models.head_only, models.packed, models.quantized])
 def test_hooks_extra_state_and_overrides_take_part(build):
     saved, model = build(), build()
     graphser.load_into(model, graph_of(saved))
     assert_same_state(model.state_dict(), saved.state_dict())
+
+
+def test_a_tensor_that_only_its_class_can_read():
+    saved, model = nn.Module(), nn.Module()
+    for each in (saved, model):
+        each.register_buffer("pair", TwoTensor(torch.randn(2), torch.randn(2)))
+    graphser.load_into(model, graph_of(saved))
+    assert torch.equal(model.pair.b, saved.pair.b)
+    with pytest.warns(UserWarning, match="'pair' is left out.*TwoTensor"):
+        assert graphser.state_dict(graph_of(saved)) == {}
 
 
 def test_extra_state_of_a_class_that_the_model_has_needs_no_trust():

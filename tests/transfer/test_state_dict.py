@@ -36,13 +36,22 @@ def test_each_model_of_the_zoo(name):
     assert_same_state(graphser.state_dict(graph_of(model)), model.state_dict())
 
 
-@pytest.mark.parametrize("build", [models.tied, models.hooked, models.head_only, nn.ReLU])
+@pytest.mark.parametrize("build", [models.tied, models.hooked, models.head_only, models.packed, nn.ReLU])
 def test_ties_hooks_extra_state_and_overrides(build):
     model = build()
     graph = graph_of(model)
     assert_same_state(graphser.state_dict(graph), model.state_dict())
     for name, child in model.named_children():
         assert_same_state(graphser.state_dict(graph, only=name), child.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_model_stores_its_weights_once_and_takes_its_state_dict():
+    saved, model = models.quantized(), models.quantized()
+    graph = graph_of(saved)
+    assert sum(block.nbytes for block in graph.blocks) < 2 * 64 * 64
+    model.load_state_dict(graphser.state_dict(graph))
+    assert_same_state(model.state_dict(), saved.state_dict())
 
 
 def test_it_imports_nothing_that_the_file_names(tmp_path):

@@ -71,6 +71,24 @@ def head_only():
     return HeadOnly(nn.Linear(2, 2), nn.Linear(2, 1))
 
 
+class Packed(nn.Sequential):
+    """It pickles itself as a list, so the file does not show its members."""
+
+    def __getstate__(self):
+        return list(self)
+
+    def __setstate__(self, layers):
+        self.__init__(*layers)
+
+
+def packed():
+    return nn.Sequential(Packed(nn.Linear(2, 2), nn.BatchNorm1d(2)), nn.Linear(2, 1))
+
+
+def quantized():
+    return torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(64, 64)))
+
+
 @dataclasses.dataclass
 class Note:
     text: str
@@ -96,7 +114,9 @@ def assert_same_state(actual, expected):
     for key, value in expected.items():
         if isinstance(value, dict):
             assert_same_state(actual[key], value)
+        elif isinstance(value, tuple):
+            assert_same_state(dict(enumerate(actual[key])), dict(enumerate(value)))
         elif not isinstance(value, torch.Tensor):
             assert actual[key] == value
         elif not nn.parameter.is_lazy(value):
-            assert_same_tensor(actual[key], torch.Tensor.detach(value).as_subclass(torch.Tensor))
+            assert_same_tensor(actual[key].detach(), torch.Tensor.detach(value).as_subclass(torch.Tensor))

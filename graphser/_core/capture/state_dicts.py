@@ -6,14 +6,15 @@ overridden method may make it differ. Then it is stored, but only `graphser.stat
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from graphser._core.capture.copies import Copies
+from graphser._core.capture.node_state import gives_own_state
 from graphser._core.capture.walker import Walker
-from graphser._core.state import descendants, join_path, own_tensors
+from graphser._core.state import TABLES, descendants, join_path, own_tensors
 from graphser._core.trust.table import untrusted
 from graphser._core.values.encoder import truncator
 from graphser.errors import Unstorable
@@ -57,6 +58,11 @@ class StateDictWalker(Walker):
         graph.state_dicts = self.state_dicts
         return graph
 
+    @property
+    def _graph(self) -> Graph:
+        """The graph so far, for functions that read only its nodes and values."""
+        return cast(Graph, self)
+
     def describe_more(self, root: Term) -> None:
         self._name_loose_tensors(root)
         customised = self._customised_nodes()
@@ -70,7 +76,6 @@ class StateDictWalker(Walker):
 
     def _name_loose_tensors(self, root: Term) -> None:
         """Name the tensors of a saved dict by their keys, under which safetensors readers will find them."""
-        graph: Any = self
         seen = set()
         pending = [("", root)]
         while pending:
@@ -79,7 +84,7 @@ class StateDictWalker(Walker):
                 self.tensors.keys.setdefault(term, path)
             elif entry_of(self, term)[0] in MAPPING_KINDS and term not in seen:
                 seen.add(term)
-                items = entries_in(graph, term).items()
+                items = entries_in(self._graph, term).items()
                 inner = [(key, item) for key, item in items if type(item) in (TensorRef, ValueRef)]
                 pending += [(join_path(path, key), item) for key, item in reversed(inner)]
 
@@ -87,12 +92,24 @@ class StateDictWalker(Walker):
         """List the modules whose `state_dict()` may be more than their members."""
         classes = {cls for cls in set(map(type, self.objects.values())) if issubclass(cls, nn.Module)}
         overriding = {cls for cls in classes if overrides_any(cls, _METHODS)}
-        return [
-            name
-            for name, obj in self.objects.items()
-            if type(obj) in overriding
-            or (not self.nodes[name].attributes.keys().isdisjoint(_ATTRIBUTES) and type(obj) in classes)
-        ]
+        with_own_state = set(filter(gives_own_state, classes))
+        names = []
+        for name, obj in self.objects.items():
+            cls = type(obj)
+            has_hooks = not self.nodes[name].attributes.keys().isdisjoint(_ATTRIBUTES) and cls in classes
+            if cls in overriding or has_hooks or (cls in with_own_state and self._has_other_members(name)):
+                names.append(name)
+        return names
+
+    def _has_other_members(self, name: str) -> bool:
+        """Tell whether a module's `__getstate__` has given other members than the module has."""
+        node = self.nodes[name]
+        for table, terms in zip(TABLES, (node.parameters, node.buffers, node.children)):
+            live = vars(self.objects[name]).get(table, {})
+            are_stored = all(each is None or id(each) in self.memo for each in live.values())
+            if list(live) != list(terms) or not are_stored:
+                return True
+        return False
 
     def _models_around(self, names: list[str]) -> list[str]:
         """List the outermost modules that have one of these nodes under them."""
@@ -107,7 +124,6 @@ class StateDictWalker(Walker):
 
     def _describe_state_dict(self, name: str, *, trust_same_keys: bool = False) -> None:
         """Store a module's `state_dict()`, unless the graph tells it already."""
-        graph: Any = self
         try:
             implied = state_dict_of(self, name).terms
             with warnings.catch_warnings(action="ignore"):  # the user has not asked for this call
@@ -127,11 +143,13 @@ class StateDictWalker(Walker):
         unstored = []
         for key, value in items.items():
             try:
-                terms[key] = owned(graph, self._encode_value(value))
+                terms[key] = owned(self._graph, self._encode_value(value))
             except Unstorable:
                 terms[key] = None
                 unstored.append(key)
-        if not (has_same_keys and all(_is_same(terms[key], owned(graph, implied[key])) for key in terms)):
+        if not (
+            has_same_keys and all(_is_same(terms[key], owned(self._graph, implied[key])) for key in terms)
+        ):
             self.state_dicts[name] = StateDict(terms, tuple(unstored), versions)
 
     def _without_skipped(self, name: str, live: Mapping[str, Any]) -> dict[str, Any]:
@@ -159,15 +177,17 @@ class StateDictWalker(Walker):
         if id(value) in self.memo:
             return self.memo[id(value)]
         forget = truncator(self.tables())
-        first_name, first_value, first_row, weak_count = map(
-            len, (self.named, self.values, self.tensors.rows, self.weak)
-        )
+        first_name = len(self.named)
+        first_value = len(self.values)
+        first_row = len(self.tensors.rows)
+        weak_count = len(self.weak)
         refused = self._refused = []
         term = self.encode(value)
         self._refused = None
-        graph: Any = self
-        called = called_names(graph, range(first_value, len(self.values)))
-        if refused or len(self.weak) > weak_count or untrusted(list(self.named)[first_name:], called):
+        called = called_names(self._graph, range(first_value, len(self.values)))
+        needs_trust = untrusted(list(self.named)[first_name:], called)
+        has_weak_reference = len(self.weak) > weak_count  # which it is too late to settle
+        if refused or needs_trust or has_weak_reference:
             forget()
             raise Unstorable
         self._copies.share_from(first_row)
@@ -178,9 +198,9 @@ class StateDictWalker(Walker):
             raise Unstorable("it is no part of the model")
         return super().special(value)
 
-    def refuse(self, reason: Unstorable) -> None:
+    def refuse(self, value: Any, reason: Unstorable) -> None:
         if self._refused is None:
-            super().refuse(reason)
+            super().refuse(value, reason)
         else:
             self._refused.append(reason)
 

@@ -2,7 +2,7 @@
 
 From the outside in:
 
-- `locations` opens a path, URL or stream, with `atomic`, `remote` and `save_order` to help.
+- `locations` opens a path, URL or stream, with `addresses`, `atomic`, `remote` and `save_order` to help.
 - `writer` and `reader` move the blocks and their checksums. `foreign` explains a file of another format.
 - `bases` lets a file borrow blocks from another.
 - `header` is the safetensors header, which carries the packed graph.

@@ -4,15 +4,16 @@ import contextlib
 import dataclasses
 import io
 import os
-import warnings
 from collections.abc import Iterator
 from typing import IO, Any
 
 from graphser._core.storage import reader, remote, writer
+from graphser._core.storage.addresses import absolute_location, beside, file_name, is_same_file
 from graphser._core.storage.atomic import replacing_file
 from graphser._core.storage.bases import Base, BorrowingSource, bases_of, choose_loans
 from graphser._core.storage.header import Loans, is_plain_name
 from graphser._core.storage.reader import OpenFile
+from graphser._terminal import warn
 from graphser.errors import FormatError, SaveError
 from graphser.graph import Graph
 from graphser.graph.limits import MAX_BASES
@@ -70,7 +71,7 @@ def _loans(graph: Graph, target: Any, base: Any, storage_options: dict[str, Any]
     """Choose what a file that is about to be written leaves to its base."""
     if not isinstance(base, str | os.PathLike):
         raise SaveError(f"base= takes the path or URL of a graphser file, not a {type(base).__name__}.")
-    name = _file_name(absolute_location(base))
+    name = file_name(absolute_location(base))
     if not is_plain_name(name):
         raise SaveError(f"A file cannot refer to a base named {name!r}. Give the base a plainer name.")
     _refuse_to_overwrite(absolute_location(base), target)
@@ -87,43 +88,16 @@ def _loans(graph: Graph, target: Any, base: Any, storage_options: dict[str, Any]
             f"{opened.label} rests on {MAX_BASES} bases already. Make it whole with graphser convert."
         )
     if not loans:
-        warnings.warn(
-            f"The base {opened.label} has none of these tensors, so the file is whole.", stacklevel=4
-        )
+        warn(f"The base {opened.label} has none of these tensors, so the file is whole.")
         return None
     return Loans(name, loans)
 
 
 def _refuse_to_overwrite(base: str | None, target: Any) -> None:
-    if isinstance(target, str | os.PathLike) and _is_same_file(base, absolute_location(target)):
+    if isinstance(target, str | os.PathLike) and is_same_file(base, absolute_location(target)):
         raise SaveError(
             f"Cannot write {_label(target)}: it is the base of what is being saved. Give another name."
         )
-
-
-def _is_same_file(first: str | None, second: str | None) -> bool:
-    if first is None or second is None:
-        return False
-    if remote.is_url(first) or remote.is_url(second):
-        return remote.is_same_object(first, second)
-    return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)
-
-
-def absolute_location(source: str | os.PathLike[str]) -> str:
-    """Return a URL as it is, and a path as one that holds even if the working directory changes."""
-    location = remote.local_path(source)
-    return location if remote.is_url(location) else os.path.abspath(os.path.expanduser(location))
-
-
-def _file_name(location: str) -> str:
-    return remote.file_name(location) if remote.is_url(location) else os.path.basename(location)
-
-
-def beside(location: str, name: str) -> str:
-    """Return the path or URL of the file with this plain name in the folder of another."""
-    if remote.is_url(location):
-        return remote.with_file_name(location, name)
-    return os.path.join(os.path.dirname(location), name)
 
 
 @contextlib.contextmanager
@@ -177,8 +151,7 @@ def read_graph(
 def with_base(graph: Graph, base: Location, storage_options: dict[str, Any] | None) -> Graph:
     """Return a graph that takes what it borrows from this base, and not from the one beside its file."""
     if not isinstance(graph.source, BorrowingSource):
-        # The level is that of the caller of `load` or `inspect`.
-        warnings.warn("This file is whole and needs no base, so base= had no effect.", stacklevel=5)
+        warn("This file is whole and needs no base, so base= had no effect.")
         return graph
     source = graph.source.with_base(lambda: _open_base(base, storage_options, ()))
     return dataclasses.replace(graph, source=source)
@@ -188,7 +161,7 @@ def _open_base(
     base: Location, storage_options: dict[str, Any] | None, borrowers: tuple[str | None, ...]
 ) -> Base:
     with open_file(base, storage_options) as opened:
-        if any(_is_same_file(opened.location, borrower) for borrower in borrowers):
+        if any(is_same_file(opened.location, borrower) for borrower in borrowers):
             raise FormatError(f"{opened.label} cannot be its own base.")
         if len(borrowers) > MAX_BASES:
             raise FormatError(f"It rests on more than {MAX_BASES} bases.")
