@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from graphser._core.expansion import check_expansion_limit
     from graphser._core.load import restore_graph
     from graphser._core.names import MISSING, enclosing_parts, follow_name, name_of
+    from graphser._core.paths import join_path
     from graphser._core.reconcile.budget import Budget, OverBudget
     from graphser._core.reconcile.sandbox import Sandbox, meta_shapes
     from graphser._core.reconcile.writes import TensorWrites
@@ -49,7 +50,6 @@ if TYPE_CHECKING:
         blank_state,
         descendants,
         is_hook_table,
-        join_path,
         members,
         modules_in,
         objects_in,
@@ -99,6 +99,7 @@ _EXPORTS = {
     "expansion": ["check_expansion_limit"],
     "load": ["restore_graph"],
     "names": ["MISSING", "enclosing_parts", "follow_name", "name_of"],
+    "paths": ["join_path"],
     "reconcile.budget": ["Budget", "OverBudget"],
     "reconcile.sandbox": ["Sandbox", "meta_shapes"],
     "reconcile.writes": ["TensorWrites"],
@@ -125,7 +126,6 @@ _EXPORTS = {
         "blank_state",
         "descendants",
         "is_hook_table",
-        "join_path",
         "members",
         "modules_in",
         "objects_in",

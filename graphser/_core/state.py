@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from graphser._core.paths import join_path as join_path
 from graphser._core.registry import rules_for
 
 State = dict[str, Any]
@@ -34,11 +35,6 @@ HOOK_TABLES = frozenset(
 
 _NOT_MEMBERS = {*BLANK, RECORDING}
 _BLANK_CONTAINERS = [(key, type(value)) for key, value in BLANK.items() if isinstance(value, dict | set)]
-
-
-def join_path(*steps: object) -> str:
-    """Join steps with dots. The root's name, which is empty, and None add nothing."""
-    return ".".join([str(step) for step in steps if step is not None and step != ""])
 
 
 def descendants(root: Any) -> Iterator[Any]:
