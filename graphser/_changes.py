@@ -9,6 +9,7 @@ from torch import nn
 from graphser._core import Restored, Walker, objects_in
 from graphser._terminal import warn
 from graphser.errors import GraphserError, RestoreError
+from graphser.graph.graph import outermost
 from graphser.options import LoadOptions
 from graphser.rules import rules_for
 from graphser.transforms import batchnorm, freezing, optimizers
@@ -28,8 +29,8 @@ def apply_changes(restored: Restored, options: LoadOptions) -> Any:
     options = {**options, "freeze": _plain(options.get("freeze")), "unlock": _plain(options.get("unlock"))}
     try:
         index = Index(root, tops, prefix)
-        if not index.modules and _warn_of_idle_options(index, options):
-            return root
+        if not index.modules:
+            options = _without_idle_options(index, options)
         sync = None
         if found := optimizers.among(tops):
             sync = optimizers.OptimizerSync(found, tops, index, saved_parameters, options["unlock"])
@@ -63,9 +64,8 @@ def _named_from(root_node: str, restored: Restored) -> Restored:
 def as_restored(obj: Any) -> Restored:
     """Describe a live object as a load would have, with its modules and optimizers under the same names."""
     walker = Walker(live=True, lenient=True)
-    nodes = walker.walk(obj).nodes
-    children = {child.target_id for node in nodes.values() for child in node.children.values() if child}
-    tops = {name: walker.objects[name] for name, node in nodes.items() if node.held and name not in children}
+    graph = walker.walk(obj)
+    tops = {name: walker.objects[name] for name in outermost(graph)}
     # An optimizer inside another object, as in Pyro, is that object's to manage, unless it is a scheduler.
     given = {id(each) for item in objects_in(obj) for each in (item, getattr(item, "optimizer", None))}
     ours = {name: top for name, top in tops.items() if isinstance(top, nn.Module) or id(top) in given}
@@ -79,17 +79,18 @@ def clear_caches(modules: Iterable[nn.Module]) -> None:
             rule(module)
 
 
-def _warn_of_idle_options(index: Index, options: LoadOptions) -> bool:
-    """Warn of the options that have nothing to act on where there is no module. Tell whether all are such."""
-    given = [key for key in ("freeze", "unlock", "batchnorm") if options.get(key) not in (None, False)]
+def _without_idle_options(index: Index, options: LoadOptions) -> LoadOptions:
+    """Where there is no module, warn of the options that have nothing to act on, and take them out."""
     has_loose_parameters = bool(index.named)
-    idle = [key for key in given if key == "batchnorm" or not has_loose_parameters]
-    if idle:
+    unset: LoadOptions = {"batchnorm": None}
+    if not has_loose_parameters:
+        unset = {"freeze": None, "unlock": None, "batchnorm": None}
+    if idle := [key for key in unset if options.get(key) not in (None, False)]:
         warn(
             f"There is no module here, so {' and '.join(idle)} had no effect. If these are only weights, "
             "fill a model with graphser.load_into, and give the options to graphser.apply."
         )
-    return idle == given and not options.get("dense")
+    return options | unset
 
 
 def _change(index: Index, options: LoadOptions) -> None:

@@ -6,7 +6,7 @@ does without it.
 
 import contextlib
 import os
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from graphser import _core
@@ -151,8 +151,8 @@ def load(
         override=override,
         rename=rename,
     )
-    with collector_paused(), _opened(source, storage_options, base) as graph:
-        restored = _core.restore_graph(graph, options)
+    with collector_paused(), _opened(source, storage_options) as graph:
+        restored = _core.restore_graph(with_base(graph, base, storage_options), options)
     return apply_changes(restored, options)
 
 
@@ -246,16 +246,13 @@ def inspect(
         >>> graphser.inspect("model.gser").untrusted
         ['models.ResNet']
     """
-    with collector_paused(), _opened(source, storage_options, base) as graph:
-        return graph
+    with collector_paused(), _opened(source, storage_options) as graph:
+        return with_base(graph, base, storage_options)
 
 
-@contextlib.contextmanager
 def _opened(
-    source: Location | Graph, storage_options: dict[str, Any] | None, base: Location | None
-) -> Iterator[Graph]:
-    with contextlib.ExitStack() as stack:
-        graph = (
-            source if isinstance(source, Graph) else stack.enter_context(open_graph(source, storage_options))
-        )
-        yield graph if base is None else with_base(graph, base, storage_options)
+    source: Location | Graph, storage_options: dict[str, Any] | None
+) -> contextlib.AbstractContextManager[Graph]:
+    return (
+        contextlib.nullcontext(source) if isinstance(source, Graph) else open_graph(source, storage_options)
+    )

@@ -121,6 +121,13 @@ def pointees(graph: Graph, name: str) -> list[str]:
     return [target for target in dict.fromkeys(targets) if target != name]
 
 
+def outermost(graph: Graph) -> list[str]:
+    """List the held nodes that are no other node's child."""
+    held = {name: node for name, node in graph.nodes.items() if node.held}
+    children = {child.target_id for node in held.values() for child in node.children.values() if child}
+    return [name for name in held if name not in children]
+
+
 def within(graph: Graph, term: Term, seen: set[int] | None = None) -> Iterator[Term]:
     """Yield the references in a term and in the values that it holds. Pointers are not followed.
 

@@ -1,5 +1,5 @@
 """Weights without their model: from graphser's files and other tools', as a dict or into a built model.
 
-`sources` opens a file of any kind, `weights` finds the state dict in it, and `stored` reads one value.
-`reading` and `filling` are the public functions, the latter with `renaming` and `report`.
+`sources` opens a file of any kind, `finding` finds its `weights`, and `stored` reads one value of them.
+`reading` and `filling` are the public functions, the latter with `renaming`, `matching` and `report`.
 """

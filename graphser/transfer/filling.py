@@ -14,12 +14,12 @@ from graphser._changes import clear_caches
 from graphser._core import Location, descendants, live_state_dict, overrides_any, own_tensors
 from graphser.errors import GraphserError, RestoreError
 from graphser.graph import Graph
+from graphser.transfer.finding import find_weights
 from graphser.transfer.matching import Matching, match, shape_of
 from graphser.transfer.renaming import rename_keys, suggest_prefix
 from graphser.transfer.report import LoadReport, list_differences
 from graphser.transfer.sources import open_contents
 from graphser.transfer.stored import Stored, verify
-from graphser.transfer.weights import find_weights
 
 _MOST_LISTED = 8  # keys of each kind in an error
 # A batch norm's own method only supplies a counter that old files lack.

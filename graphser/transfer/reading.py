@@ -7,9 +7,9 @@ from typing import Any
 from graphser._core import Location
 from graphser._terminal import warn
 from graphser.graph import Graph
+from graphser.transfer.finding import find_weights
 from graphser.transfer.sources import open_contents
 from graphser.transfer.stored import Unreadable, read_plain_tensors
-from graphser.transfer.weights import find_weights
 
 
 def state_dict(source: Location | Graph, *, only: Hashable | None = None) -> dict[str, Any]:

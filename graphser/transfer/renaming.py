@@ -28,9 +28,7 @@ def rename_keys(
         RestoreError: `prefixes` is no dict of strings, or gives two keys one name.
     """
     prefixes = prefixes or {}
-    if not isinstance(prefixes, Mapping) or not all(
-        isinstance(each, str) for each in (*prefixes, *prefixes.values())
-    ):
+    if not _is_dict_of_strings(prefixes):
         raise RestoreError('prefixes takes a dict of strings, such as {"backbone.": "encoder."}.')
     readings = [
         _renamed(values, prefixes, added)
@@ -52,6 +50,10 @@ def rename_keys(
     return dict(best.items)
 
 
+def _is_dict_of_strings(value: object) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(each, str) for each in (*value, *value.values()))
+
+
 def _renamed(values: dict[str, Stored], prefixes: Mapping[str, str], added: str) -> _Renamed:
     """Replace the longest prefix that each key has, and then put `added` before it."""
     longest_first = sorted(prefixes, key=len, reverse=True)
@@ -70,14 +72,13 @@ def suggest_prefix(theirs: Mapping[str, object], own: Mapping[str, object]) -> s
 
     Both mappings give the shape for each key.
     """
-    own_by_end = defaultdict(list)
+    own_by_end = defaultdict(list)  # by the last part of the key, and the shape
     for key, shape in own.items():
         own_by_end[key.rpartition(".")[2], shape].append(key)
     guesses: Counter[tuple[str, str]] = Counter()
     for key in itertools.islice(theirs, 0, None, 1 + len(theirs) // _MOST_SAMPLES):
-        guesses.update(
-            _differing_starts(key, other) for other in own_by_end[key.rpartition(".")[2], theirs[key]]
-        )
+        alike = own_by_end[key.rpartition(".")[2], theirs[key]]
+        guesses.update(_differing_starts(key, other) for other in alike)
     if not guesses:
         return ""
 

@@ -140,9 +140,8 @@ def _load_weights_only(opened: OpenFile) -> Any:
     file = str(opened.location) if can_map else io.BytesIO(opened.file.read())
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", ".*TorchScript"
-            )  # which says that it is loaded, and then is not
+            # torch warns that it is going to load TorchScript, just before it refuses to.
+            warnings.filterwarnings("ignore", ".*TorchScript")
             return torch.load(file, map_location="cpu", weights_only=True, mmap=can_map)
     except Exception as error:
         # torch's own message advises to switch weights_only off, so it is not chained.

@@ -85,11 +85,10 @@ def read_plain_tensors(values: Mapping[str, Stored]) -> dict[str, Any]:
         term = owned(stored.graph, stored.term)
         if type(term) is TensorRef:
             by_graph[stored.graph][key] = term
-    return {
-        key: tensor.detach()
-        for graph, terms in by_graph.items()
-        for key, tensor in _load(graph, terms).items()
-    }
+    tensors = {}
+    for graph, terms in by_graph.items():
+        tensors.update({key: tensor.detach() for key, tensor in _load(graph, terms).items()})
+    return tensors
 
 
 def verify(values: Iterable[Stored]) -> None:

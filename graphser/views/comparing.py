@@ -10,9 +10,9 @@ from graphser._terminal import printable
 from graphser.errors import RestoreError, SaveError
 from graphser.graph import Graph, NodeDescriptor
 from graphser.graph.graph import owned
+from graphser.transfer.finding import find_weights, flatten
 from graphser.transfer.sources import Contents, open_contents
 from graphser.transfer.stored import Stored
-from graphser.transfer.weights import find_weights, flatten
 from graphser.views import summary
 from graphser.views.changes import ABSENT, Change, Comparison
 from graphser.views.plotting import ModelOrFile
@@ -93,7 +93,7 @@ def _diff_graphs(old: Graph, new: Graph, *, with_metadata: bool) -> Diff:
 def _diff_weights(old: Contents, new: Contents) -> Diff:
     """Compare by key, where a file is another tool's. Two checkpoints of one layout are compared whole."""
     are_alike = old.graph is None and new.graph is None and not old.entries.keys().isdisjoint(new.entries)
-    before, after = (flatten(each.entries) if are_alike else _weights_or_all(each) for each in (old, new))
+    before, after = (flatten(each) if are_alike else _weights_or_all(each) for each in (old, new))
     result = Diff()
     for key in before | after:
         present = before.get(key) or after[key]
@@ -113,7 +113,7 @@ def _weights_or_all(contents: Contents) -> dict[str, Stored]:
     except RestoreError:
         if contents.graph is not None:
             raise
-        return flatten(contents.entries)
+        return flatten(contents)
 
 
 def _enter(table: dict[str, Change], path: str, change: Change) -> None:

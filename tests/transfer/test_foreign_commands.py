@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 import transfer_models as models
-from helpers import python
+from helpers import python, run_code
 from transfer_models import assert_same_state
 
 import graphser
@@ -32,6 +32,14 @@ def test_inspect_lists_tensors_and_the_function_refuses(model, capsys):
     for name in ("old.pt", "model.safetensors"):
         with pytest.raises(graphser.FormatError, match="graphser.load_into"):
             graphser.inspect(name)
+
+
+def test_safetensors_are_listed_without_torch(model):
+    code = (
+        "import sys, graphser.cli; graphser.cli.main(['inspect', 'model.safetensors']); print(*sys.modules)"
+    )
+    words = run_code(code).split()
+    assert "head.bias:" in words and "torch" not in words
 
 
 def test_a_key_stays_text(model, capsys):

@@ -4,7 +4,7 @@ Most modules' `state_dict()` follows from their members, and is never called her
 overridden method may make it differ. Then it is stored, but only `graphser.state_dict` and its kin read it.
 """
 
-import warnings
+import functools
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -17,17 +17,16 @@ from graphser._core.capture.walker import Walker
 from graphser._core.state import TABLES, descendants, join_path, own_tensors
 from graphser._core.trust.table import untrusted
 from graphser._core.values.encoder import truncator
-from graphser.errors import Unstorable
+from graphser.errors import SaveError, Unstorable
 from graphser.graph import Graph, TensorRef, Term, ValueRef
 from graphser.graph.entries import MAPPING_KINDS, entry_of
-from graphser.graph.graph import called_names, owned
+from graphser.graph.graph import called_names, outermost, owned
 from graphser.graph.metadata import plain_metadata
 from graphser.graph.parts import entries_in
 from graphser.graph.state_dicts import StateDict, state_dict_of
 
 _METHODS = "state_dict", "_save_to_state_dict", "get_extra_state"
 _ATTRIBUTES = frozenset({*_METHODS, "_state_dict_hooks", "_state_dict_pre_hooks"})
-_USUAL_METADATA = {"version": 1}
 
 
 def live_state_dict(module: nn.Module) -> Mapping[str, Any]:
@@ -72,7 +71,7 @@ class StateDictWalker(Walker):
             self._describe_state_dict(name)
         # A child's hook gets the whole dict, so only the model's own call tells what comes of it.
         for name in self._models_around(customised):
-            self._describe_state_dict(name, trust_same_keys=True)
+            self._describe_state_dict(name, same_keys_suffice=True)
 
     def _name_loose_tensors(self, root: Term) -> None:
         """Name the tensors of a saved dict by their keys, under which safetensors readers will find them."""
@@ -112,61 +111,55 @@ class StateDictWalker(Walker):
         return False
 
     def _models_around(self, names: list[str]) -> list[str]:
-        """List the outermost modules that have one of these nodes under them."""
+        """List the other outermost modules that have one of these nodes under them."""
         ids = {id(self.objects[name]) for name in names}
-        children = {
-            child.target_id for node in self.nodes.values() for child in node.children.values() if child
-        }
-        outermost = [
-            name for name in self.nodes if name not in children and id(self.objects[name]) not in ids
-        ]
-        return [name for name in outermost if not ids.isdisjoint(map(id, descendants(self.objects[name])))]
+        others = [name for name in outermost(self._graph) if id(self.objects[name]) not in ids]
+        return [name for name in others if not ids.isdisjoint(map(id, descendants(self.objects[name])))]
 
-    def _describe_state_dict(self, name: str, *, trust_same_keys: bool = False) -> None:
+    def _describe_state_dict(self, name: str, *, same_keys_suffice: bool = False) -> None:
         """Store a module's `state_dict()`, unless the graph tells it already."""
         try:
             implied = state_dict_of(self, name).terms
-            with warnings.catch_warnings(action="ignore"):  # the user has not asked for this call
-                live = live_state_dict(self.objects[name])
+            live = live_state_dict(self.objects[name])
             items = self._without_skipped(name, live)
-            metadata = getattr(live, "_metadata", {})
-            versions = plain_metadata(
-                {key: each for key, each in metadata.items() if each != _USUAL_METADATA}
-            )
         except Exception:  # a model whose `state_dict()` fails can still be saved, and its members stand in
             return
         has_same_keys = list(items) == list(implied)
-        if has_same_keys and trust_same_keys:
+        if has_same_keys and same_keys_suffice:
             return
 
         terms = {}
         unstored = []
         for key, value in items.items():
             try:
-                terms[key] = owned(self._graph, self._encode_value(value))
+                terms[key] = self._encode_value(value)
             except Unstorable:
                 terms[key] = None
                 unstored.append(key)
-        if not (
-            has_same_keys and all(_is_same(terms[key], owned(self._graph, implied[key])) for key in terms)
-        ):
-            self.state_dicts[name] = StateDict(terms, tuple(unstored), versions)
+        is_implied = has_same_keys and all(self._is_same(terms[key], implied[key]) for key in terms)
+        if not is_implied:
+            self.state_dicts[name] = StateDict(terms, tuple(unstored), _versions_in(live))
+
+    def _is_same(self, first: Term, second: Term) -> bool:
+        first = owned(self._graph, first)
+        second = owned(self._graph, second)
+        return type(first) is type(second) and first == second
+
+    @functools.cached_property
+    def _skipped_prefixes(self) -> tuple[str, ...]:
+        paths = [join_path(name, key) for name, node in self.nodes.items() for key in node.skipped]
+        return tuple(f"{path}." for path in paths)
 
     def _without_skipped(self, name: str, live: Mapping[str, Any]) -> dict[str, Any]:
         """Copy a state dict, without what `skip=` has kept out of the file."""
         items = {str(key): value for key, value in live.items()}
-        skipped = tuple(
-            f"{join_path(path, key)}." for path, node in self.nodes.items() for key in node.skipped
-        )
-        if not skipped:
+        if not self._skipped_prefixes:
             return items
+        # A hook may have moved a skipped buffer to another key, so it is also known by its identity.
         members = (tensor for module in descendants(self.objects[name]) for tensor in own_tensors(module))
-        absent = {id(tensor) for tensor in members} - self.memo.keys()
-        return {
-            key: value
-            for key, value in items.items()
-            if id(value) not in absent and not f"{join_path(name, key)}.".startswith(skipped)
-        }
+        absent = {id(tensor) for tensor in members if id(tensor) not in self.memo}
+        kept = [key for key in items if not f"{join_path(name, key)}.".startswith(self._skipped_prefixes)]
+        return {key: items[key] for key in kept if id(items[key]) not in absent}
 
     def _encode_value(self, value: Any) -> Term:
         """Encode a value of a state dict. It must not keep the model from being saved, or from being loaded.
@@ -205,5 +198,10 @@ class StateDictWalker(Walker):
             self._refused.append(reason)
 
 
-def _is_same(first: Term, second: Term) -> bool:
-    return type(first) is type(second) and first == second
+def _versions_in(live: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `_metadata` of a state dict, unless a hook has put more than plain data into it."""
+    try:
+        metadata = plain_metadata(getattr(live, "_metadata", None))
+    except SaveError:
+        return {}
+    return {str(path): versions for path, versions in metadata.items()}

@@ -33,7 +33,7 @@ def store_graph(
     target = remote.local_path(target)
     for present_base in bases_of(graph):
         _refuse_to_overwrite(present_base.location, target)
-    loans = None if base is None else _loans(graph, target, base, storage_options)
+    loans = None if base is None else _borrow_from_base(graph, target, base, storage_options)
     try:
         if remote.is_url(target):
             with remote.uploading(target, storage_options) as file:
@@ -67,7 +67,9 @@ def _store_at_path(graph: Graph, path: str, durable: bool, loans: Loans | None) 
         writer.write(graph, file, rewritable=True, loans=loans)
 
 
-def _loans(graph: Graph, target: Any, base: Any, storage_options: dict[str, Any] | None) -> Loans | None:
+def _borrow_from_base(
+    graph: Graph, target: Any, base: Any, storage_options: dict[str, Any] | None
+) -> Loans | None:
     """Choose what a file that is about to be written leaves to its base."""
     if not isinstance(base, str | os.PathLike):
         raise SaveError(f"base= takes the path or URL of a graphser file, not a {type(base).__name__}.")
@@ -148,8 +150,10 @@ def read_graph(
     return reader.read(opened, open_base)
 
 
-def with_base(graph: Graph, base: Location, storage_options: dict[str, Any] | None) -> Graph:
-    """Return a graph that takes what it borrows from this base, and not from the one beside its file."""
+def with_base(graph: Graph, base: Location | None, storage_options: dict[str, Any] | None) -> Graph:
+    """Return a graph that takes what it borrows from a given base, and not from the one beside its file."""
+    if base is None:
+        return graph
     if not isinstance(graph.source, BorrowingSource):
         warn("This file is whole and needs no base, so base= had no effect.")
         return graph

@@ -49,13 +49,12 @@ def run(args: argparse.Namespace) -> None:
         if kind_of_file(opened.peek()) in (FileKind.SAFETENSORS, FileKind.TORCH, FileKind.JSON):
             raise FormatError(
                 f"{opened.label} is not a graphser file. If it holds weights, say what builds their model, "
-                "as in --model package.module:factory."
+                "as in --model package.module:factory. If it is a pickled model that you trust, load it with "
+                "torch.load and write it with graphser.save."
             )
         graph = api.inspect(read_graph(opened), base=options.pop("base"))
-        if loans_of(graph) and not _changes_model(
-            options
-        ):  # making it whole builds nothing, so needs no trust
-            api.save(graph, args.target)
+        if loans_of(graph) and not _changes_model(options):
+            api.save(graph, args.target)  # making it whole builds nothing, so it needs no trust
             return
         if args.example_shape:
             options["example_inputs"] = _examples(args, graph)

@@ -13,8 +13,8 @@ from graphser._terminal import printable
 from graphser.graph import Graph, Name, NodePointer, ParamPointer, Term
 from graphser.graph.parts import entries
 from graphser.graph.terms import ATOMS
+from graphser.transfer.finding import flatten
 from graphser.transfer.sources import Contents, open_contents
-from graphser.transfer.weights import flatten
 from graphser.views import summary
 
 Line = list[tuple[str, str]]  # pieces of text, each with its style
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _show_tensors(contents: Contents, as_json: bool) -> None:
     """List what a file of another tool's holds, under the keys that it has there."""
-    values = flatten(contents.entries)
+    values = flatten(contents)
     tensors = {key: info for key, stored in values.items() if (info := stored.tensor)}
     if as_json:
         listed = {key: {"dtype": info.dtype, "shape": info.shape} for key, info in tensors.items()}
