@@ -46,7 +46,7 @@ def set_mode(module: nn.Module, mode: str, parent: nn.Module | None = None) -> N
     if mode != "train":
         module.register_forward_pre_hook(const if mode == "const" else predict)
         vars(module)["reset_running_stats"] = keep
-        _show_mode_in_repr(module)
+        show_mode_in_repr(module)
 
 
 def _description(module: nn.Module) -> str:
@@ -55,7 +55,8 @@ def _description(module: nn.Module) -> str:
 
 @on_fill(_BatchNorm)
 @incidental
-def _show_mode_in_repr(module: nn.Module) -> None:
+def show_mode_in_repr(module: nn.Module) -> None:
+    """Have the `repr` of a batch norm in predict or const mode say so. Generated scripts call this too."""
     if module._forward_pre_hooks and mode_of(module) != "train":
         vars(module).setdefault("extra_repr", functools.partial(_description, module))
 

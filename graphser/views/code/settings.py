@@ -6,12 +6,13 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 from graphser._core import BLANK, NON_PERSISTENT, TABLES, descendants, is_hook_table
-from graphser.graph import NodePointer, ParamPointer, Term
+from graphser.graph import Name, NodePointer, ParamPointer, Term
 from graphser.graph.entries import HooksEntry, WrappedHookEntry, entry_of
 from graphser.views.code.script import Code, Unwritable, call, literal
 from graphser.views.code.simulation import Unknown
 from graphser.views.code.writer_state import WriterState
 from graphser.views.reading import children, mapping
+from graphser.views.summary import batchnorm_mode
 
 # For each table of hooks: the method that adds to it, and its options with the tables that hold them.
 _HOOKS: dict[str, tuple[str, dict[str, str]]] = {
@@ -87,6 +88,9 @@ def assign(writer: WriterState, name: str) -> None:
         registers = type(term) in (NodePointer, ParamPointer)  # as assignment would, and it was not
         writer.script.add(place.raw(None, key) if registers else place.member(None, key), " = ", code)
         writer.simulation.assign(name, key, term)
+    if batchnorm_mode(writer.graph, node):
+        show_mode = Name("graphser.transforms.modes", "show_mode_in_repr")
+        writer.script.add(call(writer.values.code(show_mode), place.code))
 
 
 def _register_priors(writer: WriterState, name: str, saved: dict[str, Term], made: Any) -> bool:
