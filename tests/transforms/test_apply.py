@@ -125,6 +125,7 @@ def test_a_pinned_batch_norm_shows_its_mode():
         graphser.apply(norm, batchnorm=mode)
         for each in (norm, copy.deepcopy(norm), roundtrip(norm)):
             assert repr(each) == f"{plain[:-1]}, mode='{mode}')"
+    norm.note = "set later"
     assert_same(roundtrip(norm), norm)
     assert repr(graphser.apply(norm, unlock=True)) == plain
 

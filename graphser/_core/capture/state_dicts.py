@@ -92,6 +92,9 @@ class StateDictWalker(Walker):
         classes = {cls for cls in set(map(type, self.objects.values())) if issubclass(cls, nn.Module)}
         overriding = {cls for cls in classes if overrides_any(cls, _METHODS)}
         with_own_state = set(filter(gives_own_state, classes))
+        attribute_names = set().union(*[node.attributes for node in self.nodes.values()])
+        if not (overriding or with_own_state or attribute_names & _ATTRIBUTES):  # as in most models
+            return []
         names = []
         for name, obj in self.objects.items():
             cls = type(obj)

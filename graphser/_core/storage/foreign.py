@@ -7,8 +7,8 @@ from graphser._core.storage.header import LENGTH_SIZE, OPENING, damaged
 from graphser.errors import FormatError
 
 _FROM_TORCH = (
-    "If it holds weights, read them with graphser.state_dict or graphser.load_into. If it holds a model and "
-    "you trust it, load it with torch.load (or pickle) and write the model with graphser.save."
+    "graphser.load never unpickles. Read weights with graphser.state_dict or graphser.load_into. For a model "
+    "that you trust, load it with torch.load (or pickle) and write it with graphser.save."
 )
 _ZIP = b"PK\x03\x04"
 _PICKLES = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
