@@ -1,11 +1,15 @@
-"""Applies the options of a load that change the model afterwards, in their order."""
+"""Applies the options that change a model, after a load or in `apply`, in their order."""
 
-from collections.abc import Iterator, KeysView, ValuesView
+from collections.abc import Iterable, Iterator, KeysView, ValuesView
 from numbers import Integral
 from typing import Any
 
-from graphser._core import Restored
+from torch import nn
+
+from graphser._core import Restored, Walker, objects_in
+from graphser._terminal import warn
 from graphser.errors import GraphserError, RestoreError
+from graphser.graph.graph import outermost
 from graphser.options import LoadOptions
 from graphser.rules import rules_for
 from graphser.transforms import batchnorm, freezing, optimizers
@@ -14,7 +18,9 @@ from graphser.transforms.patterns import Index
 
 def apply_changes(restored: Restored, options: LoadOptions) -> Any:
     """Freeze, unlock, set batch-norm modes and rewrite, keep optimizers in step, and return the root."""
-    root, tops, prefix, saved_parameters = restored
+    if restored.root_node:
+        restored = _named_from(restored.root_node, restored)
+    root, tops, prefix, saved_parameters, _root_node = restored
     has_changes = options.get("dense") or any(
         options.get(key) is not None for key in ("freeze", "unlock", "batchnorm")
     )
@@ -22,34 +28,87 @@ def apply_changes(restored: Restored, options: LoadOptions) -> Any:
         return root
     options = {**options, "freeze": _plain(options.get("freeze")), "unlock": _plain(options.get("unlock"))}
     try:
+        index = Index(root, tops, prefix)
+        if not index.modules:
+            options = _without_idle_options(index, options)
         sync = None
         if found := optimizers.among(tops):
-            sync = optimizers.OptimizerSync(
-                found, tops, Index(root, tops, prefix), saved_parameters, options["unlock"]
-            )
+            sync = optimizers.OptimizerSync(found, tops, index, saved_parameters, options["unlock"])
         if has_changes:
-            _change(Index(root, tops, prefix), options)
+            _change(index, options)
         if sync is not None:
             sync.update(Index(root, tops, prefix))
     except GraphserError:
         raise
     except Exception as error:
         raise RestoreError(
-            f"Applying the options to the loaded model failed with {error!r}. Load it without them to see "
-            "what it holds."
+            f"Applying the options to the model failed with {error!r}. Look at what it holds without them."
         ) from error
     return root
+
+
+def _named_from(root_node: str, restored: Restored) -> Restored:
+    """Give the names of a load of one node as that node's own `named_modules()` has them."""
+
+    def relative(name: str) -> str:
+        if name == root_node or name.startswith((f"{root_node}.", f"{root_node}#")):
+            return name.removeprefix(root_node).removeprefix(".")
+        return f"#{name}"  # it lies elsewhere in the file, and the node refers to it
+
+    return restored._replace(
+        tops={relative(name): top for name, top in restored.tops.items()},
+        saved_parameters={relative(name): saved for name, saved in restored.saved_parameters.items()},
+    )
+
+
+def as_restored(obj: Any) -> Restored:
+    """Describe a live object as a load would have, with its modules and optimizers under the same names."""
+    walker = Walker(live=True, lenient=True)
+    graph = walker.walk(obj)
+    tops = {name: walker.objects[name] for name in outermost(graph)}
+    # An optimizer inside another object, as in Pyro, is that object's to manage, unless it is a scheduler.
+    given = {id(each) for item in objects_in(obj) for each in (item, getattr(item, "optimizer", None))}
+    ours = {name: top for name, top in tops.items() if isinstance(top, nn.Module) or id(top) in given}
+    return Restored(root=obj, tops=ours, prefix="", saved_parameters={})
+
+
+def clear_caches(modules: Iterable[nn.Module]) -> None:
+    """Have these modules drop what they computed before they were changed."""
+    for module in modules:
+        for rule in rules_for(type(module)).on_change:
+            rule(module)
+
+
+def _without_idle_options(index: Index, options: LoadOptions) -> LoadOptions:
+    """Where there is no module, warn of the options that have nothing to act on, and take them out."""
+    has_loose_parameters = bool(index.named)
+    unset: LoadOptions = {"batchnorm": None}
+    if not has_loose_parameters:
+        unset = {"freeze": None, "unlock": None, "batchnorm": None}
+    if idle := [key for key in unset if options.get(key) not in (None, False)]:
+        warn(
+            f"There is no module here, so {' and '.join(idle)} had no effect. If these are only weights, "
+            "fill a model with graphser.load_into, and give the options to graphser.apply."
+        )
+    return options | unset
 
 
 def _change(index: Index, options: LoadOptions) -> None:
     modes = batchnorm.choose(index, options.get("batchnorm"))
     decisions = freezing.decide(index, options["freeze"], options["unlock"])
+    folded = [name for name, mode in modes.items() if mode == "fold"]
+    if folded and options.get("example_inputs") is None:
+        raise RestoreError(
+            'batchnorm="fold" runs the model once, so it needs example_inputs=(x,). '
+            "Only load and rebuild take those."
+        )
+    # Up to here nothing has changed, so a mistake in the options leaves a live model as it was.
     batchnorm.apply(index, modes)
     freezing.apply(decisions)
     batchnorm.apply(index, {name: mode for name, mode in modes.items() if mode == "const"})  # outranks unlock
     batchnorm.follow(index, decisions, modes)
     # The rewrites are imported late, since most loads need none of them.
-    if folded := [name for name, mode in modes.items() if mode == "fold"]:
+    if folded:
         from graphser.rewrite.fold import fold
 
         fold(index, folded, options.get("example_inputs"))
@@ -57,9 +116,7 @@ def _change(index: Index, options: LoadOptions) -> None:
         from graphser.rewrite.dense import make_dense
 
         make_dense(index, options.get("example_inputs"))
-    for module in index.modules.values():
-        for rule in rules_for(type(module)).on_change:
-            rule(module)
+    clear_caches(index.modules.values())
 
 
 def _plain(option: Any) -> Any:

@@ -5,8 +5,9 @@ does without it.
 """
 
 import contextlib
-from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any, Unpack
+import os
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from graphser import _core
 from graphser._core import (
@@ -17,12 +18,15 @@ from graphser._core import (
     open_graph,
     store_graph,
     wait_for_saves,
+    with_base,
 )
 from graphser.graph import Graph
-from graphser.options import LoadOptions, Patterns, Trust, Trusted
+from graphser.options import LoadOptions, Pattern, Patterns, Trust, Trusted
 
 if TYPE_CHECKING:
     import torch
+
+T = TypeVar("T")
 
 
 def save(
@@ -33,6 +37,7 @@ def save(
     skip: Patterns = (),
     durable: bool = True,
     storage_options: dict[str, Any] | None = None,
+    base: str | os.PathLike[str] | None = None,
 ) -> None:
     """Write a model to one file. No constructor runs, and the model does not change.
 
@@ -43,6 +48,8 @@ def save(
         skip: The paths of attributes to leave out, or globs such as `"*.lock"`.
         durable: Whether to flush a path to disk before it replaces the old file.
         storage_options: For a URL, the options of its fsspec driver.
+        base: The path or URL of a graphser file. Tensors that it has too, under any name, are left out, so
+            loading needs both files.
 
     Raises:
         SaveError: Something cannot be stored exactly, or the target cannot be written. Nothing is lost.
@@ -51,9 +58,10 @@ def save(
         >>> graphser.save(model, "model.gser", metadata={"accuracy": 0.93})
     """
     wait_for_saves(target)
+    wait_for_saves(base)
     with collector_paused():
         graph = _core.graph_to_save(obj, metadata, skip)
-        store_graph(graph, target, durable=durable, storage_options=storage_options)
+        store_graph(graph, target, durable=durable, storage_options=storage_options, base=base)
 
 
 def dumps(obj: object, *, metadata: Mapping[Any, Any] | None = None, skip: Patterns = ()) -> bytes:
@@ -82,14 +90,15 @@ def load(
     device: "torch.device | str | int | None" = None,
     dtype: "torch.dtype | str | None" = None,
     mmap: bool = False,
-    freeze: bool | int | Patterns | None = None,
-    unlock: bool | Patterns | None = None,
-    batchnorm: str | Mapping[str, str] | None = None,
+    freeze: bool | int | Pattern | Iterable[Pattern] | None = None,
+    unlock: bool | Pattern | Iterable[Pattern] | None = None,
+    batchnorm: str | Mapping[Any, str] | None = None,
     dense: bool = False,
     example_inputs: tuple[Any, ...] | None = None,
-    override: Mapping[str, Mapping[str, Any]] | None = None,
+    override: Mapping[Any, Mapping[str, Any]] | None = None,
     rename: Mapping[str, Trusted] | None = None,
     storage_options: dict[str, Any] | None = None,
+    base: Location | None = None,
 ) -> Any:
     """Rebuild what was saved. docs/restore-options.md has the details of the options.
 
@@ -97,24 +106,26 @@ def load(
         source: A path, a URL, a binary file or a `Graph`.
         trust: The classes, functions and packages that the file may use, beyond the default table of
             torch's and GPyTorch's. Each is given in person or by its dotted name.
-        only: The key of one entry of a saved dict or list, or a list of keys, which gives a dict.
+        only: The key of one entry of a saved dict or list, or else the name of a node, such as "encoder".
+            A list of these gives a dict.
         device: Where the tensors go. By default they go to the CPU.
         dtype: The type to which floating-point tensors are converted as they are read.
         mmap: Map a local file instead of reading it. The tensors' bytes are then not verified.
-        freeze: The parameters that stop training: True for all, names or globs, or a number of layers.
-        unlock: The parameters that train again: True for all, or names or globs.
+        freeze: The parameters that stop training: True for all, names, globs, classes, or a count of layers.
+        unlock: The parameters that train again: True for all, or names, globs or classes.
         batchnorm: "train", "predict", "const", "remove" or "fold", or a dict from pattern to one of them.
         dense: Rewrite a convolutional net to give an output for every window position.
         example_inputs: The model's inputs, with which `dense` and "fold" follow and check its computation.
-        override: Other constructor arguments, by the name or glob of a node: `{"fc": {"out_features": 3}}`.
+        override: Other constructor arguments, by a node's name, glob or class: `{"fc": {"out_features": 3}}`.
         rename: Where classes, functions or modules have moved, by their dotted names in the file.
         storage_options: For a URL, the options of its fsspec driver.
+        base: Where the base is, for a file that was saved against one. By default it lies beside the file.
 
     Returns:
         The saved object: a module, or whatever else was given to `save`.
 
     Raises:
-        FormatError: The source is missing, damaged, or not a graphser file.
+        FormatError: The source is missing, damaged, or not a graphser file, or its base is not as it was.
         UntrustedError: The file names something that is not trusted. Nothing has been called.
         RestoreError: The file does not fit the installed code, or an option does not fit the file.
 
@@ -141,7 +152,7 @@ def load(
         rename=rename,
     )
     with collector_paused(), _opened(source, storage_options) as graph:
-        restored = _core.restore_graph(graph, options)
+        restored = _core.restore_graph(with_base(graph, base, storage_options), options)
     return apply_changes(restored, options)
 
 
@@ -185,12 +196,45 @@ def rebuild(model: object, **options: Unpack[LoadOptions]) -> Any:
         return load(graph, **options)
 
 
-def inspect(source: Location | Graph, *, storage_options: dict[str, Any] | None = None) -> Graph:
+def apply(
+    obj: T,
+    *,
+    freeze: bool | int | Pattern | Iterable[Pattern] | None = None,
+    unlock: bool | Pattern | Iterable[Pattern] | None = None,
+    batchnorm: str | Mapping[Any, str] | None = None,
+) -> T:
+    """Do to a live model, in place, what these options do in `load`.
+
+    Args:
+        obj: A module, or a dict, list or tuple with modules and their optimizers. In a dict, names start
+            with the key. An unlocked parameter joins one of the optimizers.
+        freeze: The parameters that stop training: True for all, names, globs, classes, or a count of layers.
+        unlock: The parameters that train again: True for all, or names, globs or classes.
+        batchnorm: "train", "predict", "const" or "remove", or a dict from pattern to one of them.
+
+    Returns:
+        `obj` itself.
+
+    Raises:
+        RestoreError: An option does not fit the model. Nothing has changed then.
+
+    Example:
+        >>> graphser.apply({"model": model, "optimizer": optimizer}, unlock="model.layer4")
+    """
+    from graphser._changes import apply_changes, as_restored
+
+    return apply_changes(as_restored(obj), LoadOptions(freeze=freeze, unlock=unlock, batchnorm=batchnorm))
+
+
+def inspect(
+    source: Location | Graph, *, storage_options: dict[str, Any] | None = None, base: Location | None = None
+) -> Graph:
     """Read a file's header. Nothing that the file names is imported, and neither is torch.
 
     Args:
         source: A path, a URL, a binary file or a `Graph`.
         storage_options: For a URL, the options of its fsspec driver.
+        base: As for `load`. A base is opened only once values are asked for.
 
     Returns:
         The file's graph, which reads tensors only when they are asked for.
@@ -203,7 +247,7 @@ def inspect(source: Location | Graph, *, storage_options: dict[str, Any] | None 
         ['models.ResNet']
     """
     with collector_paused(), _opened(source, storage_options) as graph:
-        return graph
+        return with_base(graph, base, storage_options)
 
 
 def _opened(

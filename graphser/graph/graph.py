@@ -9,6 +9,7 @@ from graphser.graph import blocks
 from graphser.graph.blocks import Block, Source, TensorSpec
 from graphser.graph.descriptors import Fingerprint, NodeDescriptor
 from graphser.graph.entries import OBJECT_KINDS, Entry, ObjectEntry, TensorEntry, entry_of
+from graphser.graph.state_dicts import StateDict
 from graphser.graph.terms import Name, NodePointer, ParamPointer, TensorRef, Term, ValueRef, references
 
 if TYPE_CHECKING:
@@ -70,6 +71,7 @@ class Graph:
     source: Source
     backend: Backend
     live: Mapping[Name, Any] = field(default_factory=dict)  # in `rebuild`: what each name stands for
+    state_dicts: dict[str, StateDict] = field(default_factory=dict)  # by node, where the members do not tell
 
     def __repr__(self) -> str:
         nbytes = sum(block.nbytes for block in self.blocks)
@@ -117,6 +119,13 @@ def pointees(graph: Graph, name: str) -> list[str]:
     found = within(graph, graph.nodes[name].terms())
     targets = (term.target_id for term in found if isinstance(term, NodePointer | ParamPointer))
     return [target for target in dict.fromkeys(targets) if target != name]
+
+
+def outermost(graph: Graph) -> list[str]:
+    """List the held nodes that are no other node's child."""
+    held = {name: node for name, node in graph.nodes.items() if node.held}
+    children = {child.target_id for node in held.values() for child in node.children.values() if child}
+    return [name for name in held if name not in children]
 
 
 def within(graph: Graph, term: Term, seen: set[int] | None = None) -> Iterator[Term]:
