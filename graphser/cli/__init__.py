@@ -4,6 +4,7 @@ import argparse
 import ast
 import contextlib
 import importlib
+import io
 import os
 import pkgutil
 import shlex
@@ -26,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not found.name.startswith("_"):
             importlib.import_module(f"graphser.cli.commands.{found.name}").add_parser(subparsers)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a formula's × must not stop an ASCII terminal
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *rest, **more: _report("warning", message)

@@ -9,6 +9,7 @@ import msgpack
 import xxhash
 
 from graphser._core import pack_graph, unpack_graph
+from graphser.description.processes import graph_formula
 from graphser.errors import GraphserError
 from graphser.graph import Graph
 from graphser.repository import chunks
@@ -25,6 +26,7 @@ class Entry:
     tags: tuple[str, ...] = dataclasses.field(compare=False)
     metadata: dict[Any, Any] = dataclasses.field(compare=False)
     nbytes: int = dataclasses.field(compare=False, repr=False)
+    formula: str = dataclasses.field(default="", compare=False, repr=False)  # of its kernels, if it has any
 
 
 class MissingKey(GraphserError, KeyError):
@@ -36,10 +38,11 @@ class MissingKey(GraphserError, KeyError):
 
 def write(database: Database, key: str, graph: Graph, tags: list[str]) -> None:
     # The metadata goes in an otherwise empty graph, so that a search reads no more than it needs.
+    # The formula is that graph's root: there the checksum covers it, and the schema stays as it is.
     bare = dataclasses.replace(
         graph,
         nodes={},
-        root=None,
+        root=graph_formula(graph),
         values=[],
         tensors=[],
         pools=[],
@@ -92,9 +95,9 @@ def listed(database: Database, condition: str = "1", *parameters: Any) -> list[E
             raise chunks.damaged(database, key, "its tags and metadata do not match their checksum")
         created, tags, nbytes, bare = msgpack.unpackb(summary)
         moment = datetime.datetime.fromtimestamp(created, datetime.UTC)
-        found.append(
-            Entry(key, version, moment, tuple(tags), unpack_graph(bare, [], nothing).metadata, nbytes)
-        )
+        graph = unpack_graph(bare, [], nothing)
+        formula = graph.root or ""  # an earlier release stored None
+        found.append(Entry(key, version, moment, tuple(tags), graph.metadata, nbytes, formula))
     return found
 
 

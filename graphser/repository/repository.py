@@ -152,7 +152,7 @@ class Repository(MutableMapping[str, Any]):
 
         Returns:
             One entry for each version, oldest first, with its `key`, `version`, `created`, `tags`,
-            `metadata` and `nbytes`.
+            `metadata`, `nbytes` and `formula`.
 
         Raises:
             KeyError: There is no such key. The error is a `GraphserError` too.

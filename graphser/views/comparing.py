@@ -15,6 +15,7 @@ from graphser.transfer.sources import Contents, open_contents
 from graphser.transfer.stored import Stored
 from graphser.views import summary
 from graphser.views.changes import ABSENT, Change, Comparison
+from graphser.views.hyperparameter_changes import Moved, moved_hyperparameters
 from graphser.views.plotting import ModelOrFile
 from graphser.views.reading import graph_of, is_stored
 
@@ -34,6 +35,8 @@ class Diff:
     removed: dict[str, str] = field(default_factory=dict)
     changed: dict[str, Change] = field(default_factory=dict)
     tensors: dict[str, Change] = field(default_factory=dict)
+    # The lines that are printed for a GP's hyperparameters, in place of those for their raw parameters.
+    _moved: dict[str, Moved] = field(default_factory=dict, init=False, compare=False)
 
     def __bool__(self) -> bool:
         return any((self.added, self.removed, self.changed, self.tensors))
@@ -41,7 +44,11 @@ class Diff:
     def __repr__(self) -> str:
         lines = [f"- {name or '(root)'}: {call}" for name, call in self.removed.items()]
         lines += [f"+ {name or '(root)'}: {call}" for name, call in self.added.items()]
-        lines += [f"~ {path or '(root)'}: {change}" for path, change in (self.changed | self.tensors).items()]
+        changes = self.changed | {
+            path: each for path, each in self.tensors.items() if path not in self._moved
+        }
+        lines += [f"~ {moved.path}: {moved.text}" for moved in self._moved.values()]
+        lines += [f"~ {path or '(root)'}: {change}" for path, change in changes.items()]
         return "\n".join(map(printable, lines)) or "No differences."
 
 
@@ -58,7 +65,8 @@ def diff(a: ModelOrFile, b: ModelOrFile) -> Diff:
 
     Returns:
         The differences, in the fields `added`, `removed`, `changed` and `tensors`. The result is true if
-        there are any, and prints as one line for each.
+        there are any, and prints as one line for each. A GP's hyperparameters are printed with their
+        constrained values, while `tensors` holds the raw parameters.
 
     Raises:
         FormatError: A file is missing, damaged, or holds no weights that `graphser.state_dict` can read.
@@ -87,6 +95,7 @@ def _diff_graphs(old: Graph, new: Graph, *, with_metadata: bool) -> Diff:
         found += comparison.changes("(metadata)", old.metadata, new.metadata)
     for path, change in found:
         _enter(result.tensors if change.is_tensor else result.changed, path.lstrip("."), change)
+    result._moved = moved_hyperparameters(old, new, result.tensors)
     return result
 
 

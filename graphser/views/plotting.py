@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from graphser._core import Location, replacing_file
 from graphser.errors import GraphserError
 from graphser.graph import Graph
-from graphser.views.reading import graph_of
+from graphser.views.reading import graph_and_modules
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,7 +52,8 @@ class Picture:
 def plot(model_or_file: ModelOrFile, path: str | os.PathLike[str] | None = None) -> Picture:
     """Draw a model's modules as nested frames, and the data flow of a `Network` as arrows.
 
-    Nothing needs trust. docs/viewing.md explains the colours and marks.
+    A GP's modules show their hyperparameters, as `describe` gives them. Nothing needs trust.
+    docs/viewing.md explains the colours and marks.
 
     Args:
         model_or_file: A live model, a `Graph`, or a path, URL or binary file.
@@ -74,10 +75,10 @@ def plot(model_or_file: ModelOrFile, path: str | os.PathLike[str] | None = None)
         from graphser.views.picture.drawing import draw
     except ModuleNotFoundError as error:
         raise GraphserError(f"plot needs matplotlib ({error}). Run: pip install 'graphser[plot]'") from error
-    graph = graph_of(model_or_file, lenient=True)
+    graph, live_modules = graph_and_modules(model_or_file, lenient=True)
     if not graph.nodes:
         raise GraphserError("There is no module to draw. Pass a model, or a file that holds one.")
-    picture = Picture(draw(graph))
+    picture = Picture(draw(graph, live_modules))
     if path is not None and kind:
         data = picture._encoded(kind)
         try:

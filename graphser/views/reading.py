@@ -21,13 +21,19 @@ def is_stored(source: Any) -> bool:
 
 def graph_of(source: Any, *, lenient: bool = False) -> Graph:
     """Read a file's header, or describe a live object. `lenient` passes over what cannot be stored."""
+    return graph_and_modules(source, lenient=lenient)[0]
+
+
+def graph_and_modules(source: Any, *, lenient: bool = False) -> tuple[Graph, dict[str, Any]]:
+    """Return what `graph_of` does, and the live modules by the names of their nodes. A file has none."""
     if is_stored(source):
-        return api.inspect(source)
+        return api.inspect(source), {}
     if not (hasattr(source, "state_dict") or isinstance(source, dict | list | tuple)):
         raise GraphserError(f"Expected a model, a Graph or a file, but got {type(source).__name__}.")
     from graphser._core import Walker
 
-    return Walker(live=True, lenient=lenient).walk(source)
+    walker = Walker(live=True, lenient=lenient)
+    return walker.walk(source), walker.objects
 
 
 def children(node: NodeDescriptor) -> dict[str, str]:

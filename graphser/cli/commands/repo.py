@@ -124,11 +124,12 @@ def _pairs(texts: list[str]) -> dict[str, Any]:
 
 
 def _table(entries: list["Entry"]) -> None:
-    rows: list[tuple[Any, ...]] = [("key", "version", "stored (UTC)", "bytes", "tags", "metadata")]
+    rows: list[tuple[Any, ...]] = [("key", "version", "stored (UTC)", "bytes", "tags", "metadata", "formula")]
     for entry in entries:
         metadata = " ".join(f"{name}={value!r}" for name, value in entry.metadata.items())
         stored = f"{entry.created:%Y-%m-%d %H:%M}"
-        rows.append((entry.key, entry.version, stored, f"{entry.nbytes:,}", ",".join(entry.tags), metadata))
+        tags = ",".join(entry.tags)
+        rows.append((entry.key, entry.version, stored, f"{entry.nbytes:,}", tags, metadata, entry.formula))
     _columns(rows)
 
 

@@ -1,10 +1,14 @@
 """A graph as boxes within boxes: their text and their marks, but not yet their places."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+from graphser.description.formulas import hyperparameter_texts
+from graphser.description.nodes import Node
+from graphser.errors import FormatError
 from graphser.graph import Graph, NodeDescriptor, NodePointer, ParamPointer, Term
 from graphser.graph.graph import owned
 from graphser.graph.terms import ATOMS
@@ -36,6 +40,7 @@ class Box:
     parts: list["Box"] = field(default_factory=list)
     edges: list[tuple["Box", "Box", str]] | None = None
     repeats: int = 1
+    values: list[str] = field(default_factory=list)  # the hyperparameters of a GP's module
 
     @property
     def is_stage(self) -> bool:
@@ -45,12 +50,13 @@ class Box:
         """All that is drawn but for its own name."""
         edges = [(a.name, b.name, label) for a, b, label in self.edges or ()]
         inner = [(part.name, part.outline(sizes)) for part in self.parts]
-        return self.title, sizes and self.details, self.marks, self.repeats, inner, edges
+        return self.title, sizes and self.details, self.values, self.marks, self.repeats, inner, edges
 
 
 class Boxes:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, live_modules: Mapping[str, Any]) -> None:
         self.graph = graph
+        self._live_modules = live_modules
         self._shown: set[str] = set()
         held = [node for node in graph.nodes.values() if node.held]
         self._holders = Counter(child for node in held for child in children(node).values())
@@ -65,10 +71,13 @@ class Boxes:
         node = self.graph.nodes[name]
         title = summary.short(node.cls).partition("@")[0]
         family = next((key for key, words in _FAMILIES.items() if any(w in title for w in words)), "other")
+        module = Node(self.graph, name, self._live_modules)
+        if module.is_constraint:
+            label = label.removeprefix("raw_")  # as the constructor's argument is called
         if name in self._shown:
             return Box(label, title, family, marks=[("shared", f"same as {name or 'the model'}")])
         self._shown.add(name)
-        box = Box(label, title, family, self._details(node), self._marks(name))
+        box = Box(label, title, family, self._details(node), self._marks(name), values=_values(module))
         if depth >= _DEEPEST and node.children:
             box.details.append(f"{len(self._take(name)) - 1:,} modules inside")
         elif wired := steps(self.graph, node):
@@ -186,6 +195,16 @@ class Boxes:
                 return None
             name = term.target_id
         return name
+
+
+def _values(module: Node) -> list[str]:
+    """Write the hyperparameters of a GP's module. The parameters of a variational posterior are none."""
+    if not module.is_gpytorch_module or module.descriptor.cls.startswith("gpytorch.variational."):
+        return []
+    try:
+        return hyperparameter_texts(module)
+    except FormatError:  # the rest of the picture needs only the header, so a missing base must not stop it
+        return ["values cannot be read"]
 
 
 def _collapsed(boxes: list[Box], *, loosely: bool) -> list[Box]:

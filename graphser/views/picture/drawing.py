@@ -1,5 +1,6 @@
 """Draws shapes on a matplotlib Figure."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -35,8 +36,8 @@ _MARKS = {
 }
 
 
-def draw(graph: Graph) -> Figure:
-    tops = Boxes(graph).all()
+def draw(graph: Graph, live_modules: Mapping[str, Any]) -> Figure:
+    tops = Boxes(graph, live_modules).all()
     root = tops[0] if len(tops) == 1 else Box("", "", parts=tops)
     count, frozen = summary.total_counts(graph)
     root.details.append(f"{count:,} parameters" + f", {frozen:,} frozen" * bool(frozen))

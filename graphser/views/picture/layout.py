@@ -1,6 +1,7 @@
 """Gives each box a size, and a place within its frame. Lengths are in points, and y runs down."""
 
 import functools
+import textwrap
 from collections import Counter
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -14,6 +15,7 @@ from graphser.views.picture.boxes import Box
 
 PAD, GAP, LINE, RANK_GAP = 7, 6, 12, 24
 WIDEST = 720
+_LONGEST_TEXT = 44  # characters
 FONTS = {
     style: FontProperties(family="DejaVu Sans", size=size, weight=weight)
     for style, size, weight in (
@@ -62,12 +64,13 @@ def shape_of(box: Box, room: float = WIDEST) -> Shape:
         ("name", box.name),
         ("title", box.title),
         *[("detail", d) for d in box.details],
+        *[("detail", line) for value in box.values for line in _wrapped(value)],
         *marks,
     ]:
         if not text:
             continue
         text = printable(text)
-        text = text if len(text) <= 44 else f"{text[:21]}…{text[-22:]}"
+        text = text if len(text) <= _LONGEST_TEXT else f"{text[:21]}…{text[-22:]}"
         width = _width(text, style) + 8 * (style not in FONTS)
         beside = box.parts or (style not in FONTS and shape.labels and shape.labels[-1].style not in FONTS)
         if shape.labels and (not beside or x + width > (room if box.parts else 100)):
@@ -85,6 +88,11 @@ def shape_of(box: Box, room: float = WIDEST) -> Shape:
     shape.height = max([y + LINE - 1, *[part.y + part.height for part in shape.parts]]) + PAD
     _stretch(shape)
     return shape
+
+
+def _wrapped(value: str) -> list[str]:
+    """Break a list of numbers between two of them. Shortening it would show parts of numbers."""
+    return textwrap.wrap(value, _LONGEST_TEXT, break_on_hyphens=False)
 
 
 def _stretch(shape: Shape) -> None:

@@ -1,0 +1,212 @@
+"""The labelled lines that describe a GP."""
+
+from collections import Counter
+
+from graphser._terminal import printable
+from graphser.description.formulas import formula, hyperparameter_texts, title
+from graphser.description.hyperparameters import constrained_value
+from graphser.description.nodes import Node, walk
+from graphser.description.numerals import UNKNOWN, counted, range_text, values_text
+from graphser.description.processes import Process
+from graphser.graph.graph import tensor_info
+from graphser.graph.parts import entries_in
+
+_Lines = dict[str, list[str]]  # by label
+
+_WIDTH = 96  # up to which several priors share a line
+_ONLY_NOISE = (  # the likelihoods of which the line "noise" says all
+    "GaussianLikelihood",
+    "_GaussianLikelihoodBase",
+    "FixedNoiseGaussianLikelihood",
+    "HadamardGaussianLikelihood",
+)
+
+
+def text_of(processes: list[Process]) -> str:
+    """Write a paragraph for each process. If there are several, each begins with its name."""
+    paragraphs = []
+    for process in processes:
+        top = process.top
+        heading = {"module": [f"{top.name or '(root)'} ({top.class_name})"]} if len(processes) > 1 else {}
+        paragraphs.append({label: texts for label, texts in (heading | _lines(process)).items() if texts})
+    width = max(len(label) for paragraph in paragraphs for label in paragraph) + 2
+    return "\n\n".join(_aligned(paragraph, width) for paragraph in paragraphs)
+
+
+def _aligned(lines: _Lines, width: int) -> str:
+    return "\n".join(
+        printable(("" if number else label).ljust(width) + text)
+        for label, texts in lines.items()
+        for number, text in enumerate(texts)
+    )
+
+
+def _lines(process: Process) -> _Lines:
+    top = process.top
+    lines = {
+        "kernel": _named_if_several(top, process.kernels, list(map(formula, process.kernels))),
+        "mean": _named_if_several(top, process.means, list(map(_mean_text, process.means))),
+        **(_likelihood_lines(process.likelihood) if process.likelihood else {}),
+        "batch": _batch_texts(process),
+        "other": _other_texts(process),
+        "priors": _packed(_prior_texts(process)),
+        "transforms": [f"{what}: {_transform_text(node)}" for what, node in process.transforms.items()],
+        "units": ["the hyperparameters refer to the transformed data"] if process.transforms else [],
+        "data": _data_texts(top) if top.is_gp else [],
+    }
+    if any(UNKNOWN in text for texts in lines.values() for text in texts):
+        lines["note"] = [f"{UNKNOWN} is a value that takes the model's own code. Describe the loaded model."]
+    if top.is_gp and not process.kernels:
+        lines["kernel"] = ["none among the model's modules"]
+    return lines
+
+
+def _named_if_several(top: Node, nodes: list[Node], texts: list[str]) -> list[str]:
+    """Only a GP's `forward` knows how it combines several kernels or means, so each is shown by its name."""
+    if len(nodes) == 1:
+        return texts
+    return [f"{_path_from(top, node)}: {text}" for node, text in zip(nodes, texts)]
+
+
+def _path_from(top: Node, node: Node) -> str:
+    return node.name.removeprefix(f"{top.name}.")
+
+
+def _mean_text(mean: Node) -> str:
+    if mean.is_library_class("ZeroMean"):
+        return "0"
+    if mean.is_library_class("ConstantMean"):
+        return values_text(constrained_value(mean, "raw_constant"))
+    return formula(mean)
+
+
+def _likelihood_lines(likelihood: Node) -> _Lines:
+    """Write a Gaussian likelihood as the variance of its noise, and any other as a formula."""
+    if likelihood.is_library_class("MultitaskGaussianLikelihood"):
+        return {"noise": [_multitask_noise_text(likelihood)]}
+    noise_models = filter(None, map(likelihood.child, ("noise_covar", "second_noise_covar")))
+    noise = " + ".join(map(_noise_text, noise_models))
+    if not noise:
+        return {"likelihood": [formula(likelihood)]}
+    if likelihood.is_library_class(*_ONLY_NOISE):
+        return {"noise": [noise]}
+    return {
+        "likelihood": [f"{title(likelihood)}({', '.join(hyperparameter_texts(likelihood))})"],
+        "noise": [noise],
+    }
+
+
+def _noise_text(noise: Node) -> str:
+    if noise.is_library_class("HomoskedasticNoise"):
+        return values_text(constrained_value(noise, "raw_noise"))
+    if noise.is_library_class("MultitaskHomoskedasticNoise"):
+        return f"{values_text(constrained_value(noise, 'raw_noise'))} by task"
+    if noise.is_library_class("FixedGaussianNoise"):
+        values = noise.tensor("noise")
+        return f"{range_text(values)} (fixed)" if values is not None and values.numel() else "fixed"
+    if noise.is_library_class("HeteroskedasticNoise") and (model := noise.child("noise_model")):
+        return f"given by the GP {model.name}"
+    return formula(noise)
+
+
+def _multitask_noise_text(likelihood: Node) -> str:
+    terms = []
+    if likelihood.member("raw_noise") is not None:
+        terms.append(values_text(constrained_value(likelihood, "raw_noise")))
+    if likelihood.member("raw_task_noises") is not None:
+        terms.append(f"{values_text(constrained_value(likelihood, 'raw_task_noises'))} by task")
+    factor = likelihood.tensor("task_noise_covar_factor")
+    if factor is not None and factor.ndim:
+        variances = factor.square().sum(-1)  # the diagonal of the tasks' covariance
+        terms.append(f"{values_text(variances)} by task, correlated")
+    return " + ".join(terms)
+
+
+def _batch_texts(process: Process) -> list[str]:
+    """Say that the kernel is a batch, since its values would look like those for several dimensions."""
+    kernels = [node for node in walk(process.kernels) if node.is_kernel]
+    shapes = [list(entries_in(node.graph, node.member("_batch_shape")).values()) for node in kernels]
+    longest = max(shapes, key=len, default=[])
+    return [f"{' × '.join(map(str, longest))}, along the first axes of each value"] if longest else []
+
+
+def _other_texts(process: Process) -> list[str]:
+    """Name what else takes part in a GP's `forward`, so that the formula is not taken for the whole."""
+    if not process.top.is_gp:
+        return []
+    texts = [f"{key}: {node.class_name}" for key, node in process.others.items()]
+    texts += hyperparameter_texts(process.top)
+    strategy = process.top.child("variational_strategy")
+    if strategy and strategy.is_library_class("LMCVariationalStrategy"):  # it mixes latent GPs into outputs
+        texts += hyperparameter_texts(strategy)
+    return _packed(texts)
+
+
+def _prior_texts(process: Process) -> list[str]:
+    """Write `subject ~ prior` for each. Subjects of one name are told apart by their module."""
+    found = [(owner, *each) for owner in process.nodes() for each in _priors_of(owner)]
+    by_subject = Counter(subject for _, subject, _ in found)
+    by_title = Counter((title(owner), subject) for owner, subject, _ in found)
+    texts = []
+    for owner, subject, prior in found:
+        if by_subject[subject] > 1:
+            is_title_unique = by_title[title(owner), subject] == 1
+            subject = f"{title(owner) if is_title_unique else _path_from(process.top, owner)}.{subject}"
+        texts.append(f"{subject} ~ {formula(prior)}")
+    return texts
+
+
+def _priors_of(owner: Node) -> list[tuple[str, Node]]:
+    """List a module's priors, each with the name of what it is a prior on."""
+    found = []
+    for key, registered in entries_in(owner.graph, owner.member("_priors")).items():
+        fields = entries_in(owner.graph, registered)  # the prior, its getter and its setter
+        prior, getter = owner.at(fields.get(0)), fields.get(1)
+        if type(getter) is str:  # it was registered with the name of an attribute
+            subject = getter.replace("raw_", "unconstrained ", 1) if getter.startswith("raw_") else getter
+        else:
+            subject = str(key).removeprefix("raw_").removesuffix("_prior")
+        if prior:
+            found.append(("period" if subject == "period_length" else subject, prior))
+    return found
+
+
+def _packed(texts: list[str]) -> list[str]:
+    """Put several texts on a line where they fit."""
+    lines: list[str] = []
+    for text in texts:
+        if lines and len(lines[-1]) + len(text) + 2 <= _WIDTH:
+            lines[-1] += f"; {text}"
+        else:
+            lines.append(text)
+    return lines
+
+
+def _transform_text(transform: Node) -> str:
+    def is_chain(node: Node) -> bool:
+        return node.is_library_class("ChainedInputTransform", "ChainedOutcomeTransform")
+
+    steps = walk([transform], stop_at=lambda node: not is_chain(node))
+    return ", then ".join(formula(step) for step in steps if not is_chain(step))
+
+
+def _data_texts(gp: Node) -> list[str]:
+    """Count the training points, and the inducing points of a variational GP. No tensor is read."""
+    sizes = []
+    inputs = entries_in(gp.graph, gp.member("train_inputs")).values()
+    shapes = [info.shape for term in inputs if (info := tensor_info(gp.graph, term)) and info.shape]
+    if shapes:
+        points = shapes[0][-2:][0]
+        # In eval mode BoTorch keeps the transformed inputs, which may have other columns than the user's.
+        original = tensor_info(gp.graph, gp.member("_original_train_inputs"))
+        if original and gp.member("_has_transformed_inputs") is True:
+            shapes[0] = original.shape
+        dimensions = sum(shape[-1] if len(shape) > 1 else 1 for shape in shapes)
+        sizes.append(f"{counted(points, 'point')} in {counted(dimensions, 'dimension')}")
+    if type(outputs := gp.member("_num_outputs")) is int and outputs > 1:
+        sizes.append(counted(outputs, "output"))
+    for node in walk(gp.children().values(), stop_at=lambda node: node.is_gp):
+        info = tensor_info(node.graph, node.member("inducing_points"))
+        if info and len(info.shape) > 1:
+            sizes.append(counted(info.shape[-2], "inducing point"))
+    return [", ".join(sizes) or "none"]
