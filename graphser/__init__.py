@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from graphser.network import trace as trace
     from graphser.pickling import portable as portable
     from graphser.prediction import autoflow as autoflow
+    from graphser.prediction import evaluate as evaluate
     from graphser.prediction import predict as predict
     from graphser.recording import register as register
     from graphser.repository import Repository as Repository
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from graphser.transfer.filling import load_into as load_into
     from graphser.transfer.reading import state_dict as state_dict
     from graphser.views.comparing import diff as diff
+    from graphser.views.describing import describe as describe
     from graphser.views.plotting import plot as plot
     from graphser.views.source import to_python as to_python
 
@@ -56,11 +58,12 @@ _HOMES = {
     "network": ["Network", "trace"],
     "views.plotting": ["plot"],
     "views.comparing": ["diff"],
+    "views.describing": ["describe"],
     "views.source": ["to_python"],
     "repository": ["Repository"],
     "selection": ["select_kernel"],
     "dynamic_optimizer": ["DynamicOptimizer"],
-    "prediction": ["autoflow", "predict"],
+    "prediction": ["autoflow", "evaluate", "predict"],
     "pickling": ["portable"],
     "background": ["save_async"],
     "checkpoints": ["Checkpoints"],

@@ -22,6 +22,13 @@ class Moments(NamedTuple):
     variance: Any
 
 
+class Interval(NamedTuple):
+    """The ends of a central interval of a GP's posterior."""
+
+    lower: Any
+    upper: Any
+
+
 class Placement(NamedTuple):
     """Where a model computes, and in which precision. Either is None if its tensors do not tell."""
 

@@ -1,5 +1,6 @@
 """From what a classifier returns to probabilities and labels."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch.distributions import Bernoulli, Categorical, Distribution
 
 from graphser.errors import GraphserError
+from graphser.prediction.gaussian_processes import latent_output
 from graphser.prediction.heads import Head, could_be_probabilities
 
 
@@ -36,12 +38,13 @@ class Classifier:
         self.axis, self.logits, self.logged = 1, True, False
 
     def __call__(self, rows: range) -> torch.Tensor:
+        run = functools.partial(latent_output, self.model)
         if rows.start == 0:
             head = Head()
             with head.watching():
-                result = self.feed.raw(rows)
+                result = self.feed.call(run, rows)
         else:
-            result = self.feed.raw(rows)
+            result = self.feed.call(run, rows)
         result = _first(result)
         scores = self._probabilities(result) if isinstance(result, Distribution) else result
         if not scores.is_floating_point():
