@@ -14,6 +14,7 @@ from graphser._core import (
     CONTAINERS,
     INCIDENTAL,
     Call,
+    OverrideEffects,
     Pinned,
     Rules,
     argument_value,
@@ -32,6 +33,7 @@ __all__ = [
     "CONSTANTS",
     "INCIDENTAL",
     "Call",
+    "OverrideEffects",
     "Pinned",
     "Rule",
     "RuleHandle",
@@ -39,6 +41,8 @@ __all__ = [
     "Unstorable",
     "add_rule",
     "argument_value",
+    "around_filling",
+    "around_override",
     "constants",
     "costs",
     "guards",
@@ -49,8 +53,10 @@ __all__ = [
     "on_change",
     "on_fill",
     "on_load",
+    "on_new_values",
     "on_save",
     "overrides",
+    "own_data",
     "package_of",
     "precision",
     "reduces",
@@ -304,6 +310,37 @@ def incidental(rule: Function) -> Function:
 def on_change(*classes: type) -> Callable[[Function], Function]:
     """Register `rule(module)`, which clears what was computed before a transform or an override."""
     return _decorator("on_change", classes)
+
+
+def on_new_values(*classes: type) -> Callable[[Function], Function]:
+    """Register `rule(module)`, which drops what holds only for the old values of the tensors under a module.
+
+    It is for state that cannot be computed again. `on_change` has to keep that, since it also runs when no
+    value has changed.
+    """
+    return _decorator("on_new_values", classes)
+
+
+def around_override(*classes: type) -> Callable[[Function], Function]:
+    """Register `rule(module, path, effects)`, a context manager around the changes that `override=` makes.
+
+    It applies if the module, or one under it, is changed. On entry the model is as it was saved. Inner
+    modules are left before outer ones. `effects` is an `OverrideEffects`.
+    """
+    return _decorator("around_override", classes)
+
+
+def around_filling(*classes: type) -> Callable[[Function], Function]:
+    """Register `rule(module)`, a context manager around the work of `load_into` on a built model."""
+    return _decorator("around_filling", classes)
+
+
+def own_data(*classes: type) -> Callable[[Function], Function]:
+    """Register `rule(module)`, which yields the paths of tensors that are its data or follow from that.
+
+    The paths start at the module. `load_into` leaves these tensors as they are.
+    """
+    return _decorator("own_data", classes)
 
 
 def constants(module: ModuleType, *names: str) -> None:

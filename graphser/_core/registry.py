@@ -6,7 +6,7 @@ import pkgutil
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,19 @@ class Call(NamedTuple):
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class OverrideEffects:
+    """What `override=` does to the model, as an `around_override` rule is told. Modules go by their ids."""
+
+    changed: Mapping[int, Collection[str]]  # for each module that it changes: the names of those members
+    given: Collection[int]  # the caller's own modules, which a rule leaves as they are
+    remarks: list[str]  # a rule appends a sentence for the warning
+
+    def changed_in(self, module: Any) -> Collection[str]:
+        """Return the names of the module's own members that are replaced, converted or removed."""
+        return self.changed.get(id(module), ())
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +51,10 @@ class Rules:
     on_fill: tuple[Callable[[Any], None], ...]
     on_load: tuple[Callable[[Any], None], ...]
     on_change: tuple[Callable[[Any], None], ...]
+    on_new_values: tuple[Callable[[Any], None], ...]
+    around_override: tuple[Callable[[Any, str, OverrideEffects], AbstractContextManager[None]], ...]
+    around_filling: tuple[Callable[[Any], AbstractContextManager[None]], ...]
+    own_data: tuple[Callable[[Any], Iterable[str]], ...]
     precision: tuple[Callable[[type, str, Any, Any], Any], ...]
     replaced_pickling: frozenset[type]  # the bases whose own pickle methods give way to the rules
     needs_attributes: bool  # a `before_save` edits them, so no other kind of state will do
@@ -137,6 +154,10 @@ def _gather_rules(cls: type) -> Rules:
         on_fill=inherited("on_fill"),
         on_load=inherited("on_load"),
         on_change=inherited("on_change"),
+        on_new_values=inherited("on_new_values"),
+        around_override=inherited("around_override"),
+        around_filling=inherited("around_filling"),
+        own_data=inherited("own_data"),
         precision=inherited("precision"),
         replaced_pickling=frozenset(
             base for rule in inherited("replaces_pickling") for base in cls.__mro__ if rule(base)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from graphser._terminal import progress
 from graphser.errors import GraphserError, suggest
-from graphser.prediction import classes, compiling
+from graphser.prediction import classes, compiling, snapshots
 from graphser.prediction.arrays import Placement, as_array, map_leaves, to_numpy, to_tensor
 
 _OUTPUTS = ("raw", "probabilities", "labels")
@@ -206,8 +206,9 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
         model.eval()
         yield
     finally:
-        for module, training in modes:  # through `train`, where classes clear caches or unmerge weights
-            if module.training != training:
-                module.train(training)
+        with snapshots.sparing_gps(module for module, training in modes if not training):
+            for module, training in modes:  # through `train`, where classes clear caches or unmerge weights
+                if module.training != training:
+                    module.train(training)
         for module, training in modes:  # a shared module may have been switched again by a later parent
             module.training = training

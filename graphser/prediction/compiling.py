@@ -75,6 +75,8 @@ def _current(instance: Any) -> _Cache:
         _caches[id(instance)] = _Cache()
     cache = _caches[id(instance)]
     if cache.snapshot is None or not cache.snapshot.holds(instance):
+        if cache.snapshot is not None:
+            cache.snapshot.drop_outdated_state()
         cache.snapshot = None
         cache.programs.clear()
         cache.refused.clear()

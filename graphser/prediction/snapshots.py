@@ -1,21 +1,22 @@
 """Tell whether anything that a compiled method could have read from its instance has changed."""
 
+import contextlib
 import sys
 import types
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from graphser.rules import rules_for
+from graphser.rules import objects_in, rules_for
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device}
 _TABLES = {dict, OrderedDict, set}
 _OPAQUE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
-_CACHES = {"prediction_strategy", "_memoize_cache"}  # GPyTorch's, which follow from the rest
+_CACHES = {"prediction_strategy", "_memoize_cache"}  # GPyTorch's, which a call fills
 
 
 class Snapshot:
@@ -29,9 +30,44 @@ class Snapshot:
         self.values = (
             [tensor.detach().clone() for tensor in walk.tensors] if have_caches(walk.modules) else []
         )
+        # A conditioned GP has state that cannot be computed again, and that only new values may end. Other
+        # changes are common: BoTorch's transforms replace their buffers by equal ones in each call.
+        self._values_by_module = [
+            (weakref.ref(module), [tensor.detach().clone() for tensor in _defining_tensors(module)])
+            for module in walk.modules
+            if rules_for(type(module)).on_new_values
+        ]
 
     def holds(self, instance: object) -> bool:
         return _Walk(instance).tokens == self.tokens and all(map(torch.equal, self.tensors, self.values))
+
+    def drop_outdated_state(self) -> None:
+        """Have each module whose tensors have other values now drop what held only for the old ones."""
+        for reference, values in self._values_by_module:
+            module = reference()
+            if module is not None and not _have_same_values(_defining_tensors(module), values):
+                for rule in rules_for(type(module)).on_new_values:
+                    rule(module)
+
+
+def _defining_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
+    """List the parameters and buffers under a module, and its own plain tensors, such as a GP's data."""
+    attributes = [value for key, value in vars(module).items() if key not in _CACHES]
+    found = objects_in([*module.parameters(), *module.buffers(), *attributes])
+    return [each for each in found if isinstance(each, torch.Tensor) and _is_dense(each)]
+
+
+def _have_same_values(tensors: list[torch.Tensor], values: list[torch.Tensor]) -> bool:
+    def forms(each: list[torch.Tensor]) -> list[tuple[Any, ...]]:
+        return [(tensor.shape, tensor.dtype, tensor.device) for tensor in each]
+
+    if forms(tensors) != forms(values):
+        return False
+    return all(torch.allclose(*pair, rtol=0, atol=0, equal_nan=True) for pair in zip(tensors, values))
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not torch.nn.parameter.is_lazy(tensor)
 
 
 def tokens(value: object) -> tuple[Any, ...]:
@@ -57,6 +93,22 @@ def clear_caches(instance: object) -> None:
     for module in _Walk(instance).modules:
         for rule in rules_for(type(module)).on_change:
             rule(module)
+
+
+@contextlib.contextmanager
+def sparing_gps(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Within the block, keep a parent's `train()` from reaching the GPs among these modules.
+
+    A conditioned GP would lose its conditioning in train mode, even if it were switched back at once.
+    """
+    spared = [each for each in modules if rules_for(type(each)).on_new_values and "train" not in vars(each)]
+    for module in spared:
+        vars(module)["train"] = lambda mode=True, module=module: module
+    try:
+        yield
+    finally:
+        for module in spared:
+            del vars(module)["train"]
 
 
 def settings() -> tuple[Any, ...]:
@@ -100,7 +152,7 @@ class _Walk:
                     self._visit(key)
                     self._visit(item)
         elif isinstance(value, torch.Tensor):
-            dense = value.layout is torch.strided and not torch.nn.parameter.is_lazy(value)
+            dense = _is_dense(value)
             add((id(value), value.data_ptr(), value.shape, value.dtype) if dense else id(value))
             if dense:
                 self.tensors.append(value)

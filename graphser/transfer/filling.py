@@ -1,9 +1,10 @@
 """`load_into`: fills a model that is built already."""
 
+import contextlib
 import inspect
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,11 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
 from graphser._changes import clear_caches
-from graphser._core import Location, descendants, live_state_dict, overrides_any, own_tensors
+from graphser._core import Location, descendants, graph_to_save, live_state_dict, overrides_any, own_tensors
 from graphser.errors import GraphserError, RestoreError
 from graphser.graph import Graph
+from graphser.rules import rules_for
+from graphser.transfer.adaptation import adapt
 from graphser.transfer.finding import find_weights
 from graphser.transfer.matching import Matching, match, shape_of
 from graphser.transfer.renaming import rename_keys, suggest_prefix
@@ -26,9 +29,16 @@ _MOST_LISTED = 8  # keys of each kind in an error
 _PLAIN_LOADERS = nn.Module._load_from_state_dict, _NormBase._load_from_state_dict
 
 
+@runtime_checkable
+class StoredModel(Protocol):
+    """What can read the graph that it stands for, as an entry of a repository can."""
+
+    def _read_graph(self) -> Graph: ...
+
+
 def load_into(
     model: nn.Module,
-    source: Location | Graph,
+    source: Location | Graph | nn.Module | StoredModel,
     *,
     only: Hashable | None = None,
     prefixes: Mapping[str, str] | None = None,
@@ -37,18 +47,19 @@ def load_into(
     """Fill a built model with the weights of a file, in place and a tensor at a time.
 
     Parameters keep their identity, dtype and device, so optimizers stay valid. Caches are cleared.
+    A GP gets the hyperparameters. It keeps its own data, and what its transforms have derived from them.
 
     Args:
         model: The module to fill.
         source: Anything that `graphser.state_dict` reads: a graphser, safetensors or `torch.save` file, a
-            Hugging Face folder, or a `Graph`.
+            Hugging Face folder, or a `Graph`. Or another module, or an entry of a repository.
         only: The entry or node to read, such as "ema" or "model.encoder".
         prefixes: Renames the file's keys, as `{"backbone.": "encoder."}` does. The longest prefix applies.
         strict: Whether a missing, unexpected or mismatched key is an error. If not, it is only reported.
 
     Returns:
-        A report with the lists of keys `loaded`, `missing`, `unexpected` and `mismatched`. Printed, it shows
-        the shapes too.
+        A report with the lists of keys `loaded`, `left`, `missing`, `unexpected` and `mismatched`. Printed,
+        it shows the shapes too.
 
     Raises:
         FormatError: The source is missing or damaged, or is a pickle of more than weights.
@@ -64,18 +75,19 @@ def load_into(
             f"load_into fills a torch.nn.Module, not a {type(model).__name__}. Pass the model first."
         )
     own = live_state_dict(model)
-    with open_contents(source) as contents:
+    with open_contents(_as_graph_or_location(source)) as contents:
         weights = find_weights(contents, only)
         theirs = rename_keys(weights, own, prefixes)
         if (own or theirs) and theirs.keys().isdisjoint(own):
             raise _nothing_matches(contents.label, weights.unwrapped().values, own)
-        matching = match(own, theirs)
+        matching = match(own, theirs, adapt(model, own, theirs))
         if strict and list_differences(matching.report):
             raise _differs(contents.label, matching.report, theirs, own)
         _require_memory(own, matching)
         verify(matching.tensors.values())  # so that a damaged file leaves the model as it was
         try:
-            _fill(model, own, matching)
+            with _following_rules(model):
+                _fill(model, own, matching)
         except GraphserError:
             raise
         except Exception as error:
@@ -85,6 +97,25 @@ def load_into(
         finally:
             clear_caches(descendants(model))
     return matching.report
+
+
+def _as_graph_or_location(source: Location | Graph | nn.Module | StoredModel) -> Location | Graph:
+    if isinstance(source, nn.Module):
+        return graph_to_save(source)
+    return source._read_graph() if isinstance(source, StoredModel) else source
+
+
+@contextlib.contextmanager
+def _following_rules(model: nn.Module) -> Iterator[None]:
+    """Let the libraries' rules drop what holds only for the old values, and mend the model afterwards."""
+    with contextlib.ExitStack() as stack:
+        for module in list(descendants(model)):
+            rules = rules_for(type(module))
+            for drop in rules.on_new_values:
+                drop(module)
+            for surround in rules.around_filling:
+                stack.enter_context(surround(module))
+        yield
 
 
 def _nothing_matches(label: str, theirs: dict[str, Stored], own: Mapping[str, Any]) -> RestoreError:
@@ -143,12 +174,12 @@ def _fill(model: nn.Module, own: Mapping[str, Any], matching: Matching) -> None:
 
     # For a tensor that is filled already, the model is given that tensor. Extra state that the file lacks
     # is given back too, since the code that takes it may count on it.
-    loaded = set(matching.report.loaded)
+    given_keys = {*matching.report.loaded, *matching.report.left}
     by_tensor = {id(own[key]): value for key, value in left.items() if isinstance(own[key], Tensor)}
     state: OrderedDict[str, Any] = OrderedDict()
     vars(state)["_metadata"] = getattr(own, "_metadata", None)
     for key, value in own.items():
-        if key in loaded or id(value) not in member_ids:
+        if key in given_keys or id(value) not in member_ids:
             state[key] = left[key] if key in left else by_tensor.get(id(value), value)
     takes_strict = list(inspect.signature(model.load_state_dict).parameters)[1:]
     model.load_state_dict(state, **({"strict": False} if takes_strict else {}))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from graphser._core import Walker, dtype_name
+from graphser.transfer.adaptation import Adaptation
 from graphser.transfer.report import LoadReport
 from graphser.transfer.stored import Stored, Unreadable
 
@@ -20,14 +21,19 @@ class Matching(NamedTuple):
     others: dict[str, Any]  # extra state and whatever else may need trust; it has been read
 
 
-def match(own: Mapping[str, Any], theirs: dict[str, Stored]) -> Matching:
-    """Sort the keys of a model and of a file into loaded, missing, unexpected and mismatched."""
+def match(own: Mapping[str, Any], theirs: dict[str, Stored], adaptation: Adaptation) -> Matching:
+    """Sort the keys of a model and of a file into loaded, left, missing, unexpected and mismatched."""
+    left = adaptation.left
+    own = {key: value for key, value in own.items() if key not in left}
+    theirs = {key: stored for key, stored in (theirs | adaptation.converted).items() if key not in left}
     tensors: dict[str, Stored] = {}
     others = {}
     problems = {}
     first_keys: dict[int, str] = {}  # by the id of a tensor of the model: the key under which it is loaded
     for key in filter(theirs.__contains__, own):
         try:
+            if key in adaptation.unfit:
+                raise Unreadable(adaptation.unfit[key])
             if not isinstance(own[key], Tensor):
                 others[key] = _read_other(theirs[key], own[key])
                 continue
@@ -44,7 +50,7 @@ def match(own: Mapping[str, Any], theirs: dict[str, Stored]) -> Matching:
         except Unreadable as reason:
             problems[key] = f"the model has {_text(own[key])}, and the file has {reason}"
 
-    report = LoadReport(_details=problems)
+    report = LoadReport(left=list(left), _details=problems | left)
     for key, value in own.items():
         if key in problems:
             report.mismatched.append(key)

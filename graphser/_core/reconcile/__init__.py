@@ -13,6 +13,7 @@ if at all, for its side effects, and its result is discarded.
 | `equal_calls` | after an upgrade, one constructor for all equal layers |
 | `override`, with `comparison`, `edits` and `merging` | what `override=` changes |
 | `override_checks` | tells of an override that came to nothing |
+| `override_rules` | lets a library mend what depends on the members that an override changes |
 | `adoption` | which objects that constructors made become the model's own |
 | `patch` | applies the patches to the assembled model |
 | `sandbox`, `budget`, `writes`, `read_once` | the conditions under which constructors run |

@@ -3,7 +3,7 @@
 import enum
 import functools
 import random
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,6 +19,13 @@ class Difference(enum.Enum):
     CERTAIN = enum.auto()
 
 
+class _StandInProbes(NamedTuple):
+    """The saved and the new calls run with other stand-ins, which shows the members that depend on those."""
+
+    old: ConstructorRun
+    new: ConstructorRun
+
+
 class Comparison:
     def __init__(
         self,
@@ -26,11 +33,13 @@ class Comparison:
         old: ConstructorRun,
         other_seed: ConstructorRun,
         without: dict[str, ConstructorRun],
+        probes: _StandInProbes | None,
     ) -> None:
         self.new = new  # the run with the new arguments
         self.old = old  # with the saved ones
         self.other_seed = other_seed  # with the saved ones, under another seed
         self._without = without  # if some node has several new arguments: a run without each
+        self._probes = probes
         self._describer = functools.cache(lambda run: run.describer())
 
     @classmethod
@@ -48,10 +57,18 @@ class Comparison:
             rewind()
             without[argument] = ConstructorRun.extra_run(shared, Variant(without=argument), calls)
 
+        probes = None
+        if old.used_stand_ins:
+            probing = Variant(other_stand_ins=True, positive_stand_ins=True)
+            rewind()
+            old_probe = ConstructorRun.extra_run(shared, probing._replace(ignores_overrides=True), calls)
+            rewind()
+            probes = _StandInProbes(old_probe, ConstructorRun.extra_run(shared, probing, calls))
+
         rewind()
         for name in calls:
             new.build(name)
-        return cls(new, old, other_seed, without)
+        return cls(new, old, other_seed, without, probes)
 
     def covers(self, name: str) -> bool:
         """Tell whether both the new and the saved calls have made a node."""
@@ -60,7 +77,25 @@ class Comparison:
     def difference(self, name: str, member: str, other: ConstructorRun | None = None) -> Difference:
         """Compare a member as the new calls made it with the saved calls', or with another run's."""
         runs = self.new, other or self.old, self.old, self.other_seed
-        return _judge(*(self._describer(run).member(name, member) for run in runs))
+        difference = _judge(*(self._describer(run).member(name, member) for run in runs))
+        if difference is Difference.NONE and self._agrees_by_accident(name, member):
+            return Difference.CERTAIN
+        return difference
+
+    def _agrees_by_accident(self, name: str, member: str) -> bool:
+        """Tell whether the saved calls computed a member from a stand-in, and the new ones did not.
+
+        Then the two may agree although the saved value is another: constant targets are standardised to
+        zeros, just as a stand-in of ones is.
+        """
+        if self._probes is None or not all(_has_made(run, name) for run in self._probes):
+            return False
+        old, old_probe, other_seed, new, new_probe = (
+            self._describer(run).member(name, member)
+            for run in (self.old, self._probes.old, self.other_seed, self.new, self._probes.new)
+        )
+        old_depends = _judge(old_probe, old, old, other_seed) is Difference.CERTAIN
+        return old_depends and _judge(new_probe, new, old, other_seed) is not Difference.CERTAIN
 
     def difference_of_values(self, new: Any, old: Any, other_seed: Any) -> Difference:
         """Compare three values, one from each run."""

@@ -61,6 +61,7 @@ class Variant(NamedTuple):
     without: str | None = None  # it leaves out the overrides of this argument
     other_seed: bool = False
     other_stand_ins: bool = False
+    positive_stand_ins: bool = False  # the other ones are positive, as a variance has to be
     todays_defaults: bool = False  # in place of the saved ones
 
 
@@ -297,6 +298,8 @@ class ConstructorRun:
             return torch.ones(shape, dtype=dtype, device="cpu")
         # Values of either sign and none of them 1, so that whatever depends on them comes out otherwise.
         values = torch.rand(shape, generator=torch.Generator(), device="cpu")
+        if self.variant.positive_stand_ins:
+            return (values + 1.5 if dtype.is_floating_point else values.fill_(1)).to(dtype)
         return (values * 7 - 5 if dtype.is_floating_point else (values * 4).floor() * 2).to(dtype)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from graphser._core.capture.argument_snapshot import is_plain_object
 from graphser._core.reconcile.additions import is_skipped
 from graphser._core.reconcile.merging import Merger
+from graphser._core.reconcile.override_rules import following_override_rules
 from graphser._core.restore.assemble import Assembly
 from graphser._core.restore.construction import Construction, ConstructorPatch, MemberOf, TensorSettings
 from graphser._core.state import (
@@ -36,10 +37,11 @@ def apply_patches(model: Assembly, made: Construction) -> None:
     if not made.patches:
         return
     patcher = _Patcher(model, made)
-    for name in reversed(model.plan.held):
-        if name in made.patches:
-            patcher.apply(name, made.patches[name])
-    patcher.share_merged_holders()
+    with following_override_rules(model, made):
+        for name in reversed(model.plan.held):
+            if name in made.patches:
+                patcher.apply(name, made.patches[name])
+        patcher.share_merged_holders()
     _connect_hook_handles(model, made)
 
 

@@ -13,7 +13,8 @@ from gpytorch.utils.quadrature import GaussHermiteQuadrature1D
 from graphser.libraries.torch.state import require_tensor
 from graphser.rules import Call, costs, incidental, on_change, on_load, on_save
 
-_EMPTIED = "prediction_strategy", "distance_module"
+# An exact GP's `prediction_strategy` is more than a cache, so `prediction_strategies.py` sees to it.
+_EMPTIED = ("distance_module",)
 _DROPPED = (
     "_memoize_cache",
     "_cached_kernel_mat",
