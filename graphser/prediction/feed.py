@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from graphser.errors import GraphserError
-from graphser.prediction import compiling
+from graphser.prediction import compiling, snapshots
 from graphser.prediction.arrays import Placement, as_array, to_tensor
 
 Input = ArrayLike | torch.Tensor | Mapping[str, ArrayLike | torch.Tensor]
@@ -100,8 +100,9 @@ def predicting(model: torch.nn.Module) -> Iterator[None]:
             compiling.refresh(model)
             yield
     finally:
-        for module, training in modes:  # through `train`, where classes clear caches or unmerge weights
-            if module.training != training:
-                module.train(training)
+        with snapshots.sparing_gps(module for module, training in modes if not training):
+            for module, training in modes:  # through `train`, where classes clear caches or unmerge weights
+                if module.training != training:
+                    module.train(training)
         for module, training in modes:  # a shared module may have been switched again by a later parent
             module.training = training
