@@ -207,7 +207,10 @@ def _prior_arguments(prior: Node) -> list[str]:
 def _attributes_of(graph: Graph, term: Term) -> dict[str, Term]:
     """Return the attributes of a stored object that is no module, and none for any other term."""
     entry = entry_of(graph, term)
-    return entries_in(graph, ObjectEntry(*entry).state) if entry[0] in ("object", "new") else {}
+    if entry[0] not in ("object", "new"):
+        return {}
+    fields = dict(zip(ObjectEntry._fields, entry))  # a forged entry may have another length
+    return entries_in(graph, fields.get("state"))
 
 
 def _named_texts(graph: Graph, terms: dict[str, Term], only: tuple[str, ...] | None = None) -> list[str]:

@@ -8,6 +8,7 @@ from graphser.description.hyperparameters import constrained_value
 from graphser.description.nodes import Node, walk
 from graphser.description.numerals import UNKNOWN, counted, range_text, values_text
 from graphser.description.processes import Process
+from graphser.graph.entries import entry_or_tuple
 from graphser.graph.graph import tensor_info
 from graphser.graph.parts import entries_in
 
@@ -125,7 +126,8 @@ def _multitask_noise_text(likelihood: Node) -> str:
 def _batch_texts(process: Process) -> list[str]:
     """Say that the kernel is a batch, since its values would look like those for several dimensions."""
     kernels = [node for node in walk(process.kernels) if node.is_kernel]
-    shapes = [list(entries_in(node.graph, node.member("_batch_shape")).values()) for node in kernels]
+    stored = [entry_or_tuple(node.graph, node.member("_batch_shape")) for node in kernels]
+    shapes = [lengths for kind, *lengths in stored if kind in ("size", "tuple", "list")]
     longest = max(shapes, key=len, default=[])
     return [f"{' × '.join(map(str, longest))}, along the first axes of each value"] if longest else []
 

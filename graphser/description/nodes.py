@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from graphser import _core
+from graphser.errors import RestoreError
 from graphser.graph import Graph, NodeDescriptor, NodePointer, Term
 from graphser.graph.graph import tensor_info, within
 
@@ -117,7 +118,10 @@ def read_values(graph: Graph, term: Term) -> "Tensor | None":
     info = tensor_info(graph, term)
     if info is None or math.prod(info.shape) > _MOST_ELEMENTS:
         return None
-    tensor = _core.read_tensor(graph, term)
+    try:
+        tensor = _core.read_tensor(graph, term)
+    except RestoreError:  # it is of a class that alone can give its values
+        return None
     if tensor.is_meta or tensor.is_complex() or tensor.is_quantized:
         return None
     return tensor.to_dense()

@@ -12,6 +12,8 @@ from graphser.prediction.arrays import Placement
 from graphser.prediction.distributions import Gaussian, Predictive, observed
 from graphser.prediction.feed import Feed
 
+_LISTS = "gpytorch.models.model_list"
+
 
 class NotAGaussianProcess(GraphserError):
     """Internal: something that only a GP has was asked of another model."""
@@ -50,9 +52,13 @@ def _is_deterministic(model: object) -> bool:
 
 
 def _is_gpytorch_list(model: object) -> bool:
-    """BoTorch's list derives from GPyTorch's, but has one posterior for all its models."""
-    is_list = _is_instance(model, "gpytorch.models.model_list", "IndependentModelList")
-    return is_list and not is_botorch_model(model)
+    """Tell whether a model only passes its inputs on to independent GPs, and lists their results.
+
+    BoTorch's list derives from GPyTorch's, but has one posterior for all its models.
+    """
+    if is_botorch_model(model) or not _is_instance(model, _LISTS, "IndependentModelList"):
+        return False
+    return type(model).__call__ is sys.modules[_LISTS].IndependentModelList.__call__  # a subclass may differ
 
 
 def _is_instance(thing: object, module_name: str, class_name: str) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import time
+from pathlib import Path
 from typing import Any
 
 import msgpack
@@ -27,6 +28,13 @@ class Entry:
     metadata: dict[Any, Any] = dataclasses.field(compare=False)
     nbytes: int = dataclasses.field(compare=False, repr=False)
     formula: str = dataclasses.field(default="", compare=False, repr=False)  # of its kernels, if it has any
+    _path: Path | None = dataclasses.field(default=None, compare=False, repr=False)  # of its repository
+
+    def _read_graph(self) -> Graph:
+        """Read this version, for `load_into`. It opens the file anew, so the repository may be closed."""
+        if self._path is None:
+            raise GraphserError("This entry belongs to no repository. Get one from versions or find.")
+        return read(Database(self._path, readonly=True, create=False), self.key, self.version)
 
 
 class MissingKey(GraphserError, KeyError):
@@ -97,7 +105,7 @@ def listed(database: Database, condition: str = "1", *parameters: Any) -> list[E
         moment = datetime.datetime.fromtimestamp(created, datetime.UTC)
         graph = unpack_graph(bare, [], nothing)
         formula = graph.root or ""  # an earlier release stored None
-        found.append(Entry(key, version, moment, tuple(tags), graph.metadata, nbytes, formula))
+        found.append(Entry(key, version, moment, tuple(tags), graph.metadata, nbytes, formula, database.path))
     return found
 
 

@@ -270,3 +270,17 @@ def test_mistakes_in_a_look_up_get_a_plain_message(tmp_path):
             repo.load("net", version=4)
         with pytest.raises(graphser.GraphserError, match="metadata is a dict"):
             repo.find(metadata="rmse")
+
+
+def test_an_entry_is_a_source_for_load_into_also_after_closing(tmp_path):
+    first, second, target = (torch.nn.Linear(300, 300) for _ in range(3))
+    with graphser.Repository(tmp_path / "sources.db") as repo:
+        repo["net"] = first
+        repo["net"] = second
+        entry = repo.versions("net")[0]
+    graphser.load_into(target, entry)
+    assert torch.equal(target.weight, first.weight)
+    with graphser.Repository(tmp_path / "sources.db") as repo:
+        del repo[entry]
+    with pytest.raises(KeyError, match="no version 1"):
+        graphser.load_into(target, entry)
