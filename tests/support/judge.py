@@ -44,7 +44,8 @@ NOT_COMPARED = {
         "_use_kernels",
     },
     "gpytorch.module.Module": {
-        # Caches, which the next prediction fills again.
+        # Caches, which the next prediction fills again. What a conditioned GP keeps in the first of them
+        # shows only in its predictions, so tests compare those.
         "prediction_strategy",
         "distance_module",
         "_memoize_cache",
@@ -258,11 +259,13 @@ def _full_name(cls):
 def _compare_classes(got, want, path):
     """Require one and the same class, or the class that has replaced it in a module imported afresh.
 
-    torch makes a class for each parametrized module. Those are compared by what they consist of.
+    torch makes a class for each parametrized module, and GPyTorch for each random module. Those are
+    compared by what they consist of.
     """
     if got is want or got is _class_now_named_as(want):
         return
-    if got.__module__ == want.__module__ == parametrize.__name__:
+    is_random_module = want.__module__ == "gpytorch.module" and want.__name__.startswith("_Random")
+    if got.__module__ == want.__module__ and (want.__module__ == parametrize.__name__ or is_random_module):
         _require_equal(got.__name__, want.__name__, path, "class")
         _require_equal(got.__bases__, want.__bases__, path, "base of the class")
         _require_equal(sorted(vars(got)), sorted(vars(want)), path, "content of the class")

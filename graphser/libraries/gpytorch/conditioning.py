@@ -38,12 +38,14 @@ class Conditioning:
     covariance: Tensor | None = None  # the noisy covariance, if it is not the likelihood's and has no roots
     prior: Any = None  # at the training inputs, if it may depend on further arguments of `forward`
     uses_wiski: bool = False
+    is_grad_enabled: bool = False  # when the prior was made; kernels round otherwise with gradients
     has_own_noise: bool = False  # whether the model predicts otherwise without all this
 
 
 def read_conditioning(model: ExactGP, strategy: Any) -> Conditioning | None:
     """Return the part of a strategy that does not follow from the model, or None if there is none."""
     found = Conditioning(prior=_prior_to_keep(model, strategy))
+    found.is_grad_enabled = _was_made_with_gradients(strategy.train_prior_dist)
     if getattr(strategy, "uses_wiski", False):
         found.uses_wiski = True
         found.caches = _memoized(strategy, _WISKI_CACHES)
@@ -79,14 +81,14 @@ def takes_only_inputs(model: ExactGP) -> bool:
 def build_strategy(model: ExactGP, conditioning: Conditioning | None) -> Any:
     """Make a model's strategy as its first prediction does, and put into it what was kept."""
     inputs = list(model.train_inputs)
-    prior = conditioning.prior if conditioning else None
-    if prior is None:
-        prior = _train_prior(model, inputs)
     if conditioning is None:
+        prior = _train_prior(model, inputs)
         return exact_prediction_strategies.prediction_strategy(
             inputs, prior, model.train_targets, model.likelihood
         )
 
+    with torch.set_grad_enabled(bool(conditioning.is_grad_enabled)):
+        prior = _train_prior(model, inputs) if conditioning.prior is None else conditioning.prior
     # The copy shares the parameters. It lets `is_conditioned` know this strategy at the next save.
     was_conditioned = bool(conditioning.caches or conditioning.roots) and conditioning.covariance is None
     likelihood = copy.copy(model.likelihood) if was_conditioned else model.likelihood
@@ -99,7 +101,8 @@ def build_strategy(model: ExactGP, conditioning: Conditioning | None) -> Any:
         add_to_cache(strategy.lik_train_train_covar, name, RootLinearOperator(root))
     for name, arguments, value in conditioning.caches:
         add_to_cache(strategy, name, value, *arguments)
-    strategy.graphser_has_own_noise = conditioning.has_own_noise
+    # Noted, since the test for it fails once the hyperparameters have changed.
+    strategy._has_own_noise = conditioning.has_own_noise
     return strategy
 
 
@@ -107,6 +110,12 @@ def _train_prior(model: ExactGP, inputs: list[Tensor]) -> MultivariateNormal:
     if hasattr(model, "_get_train_prior_distribution"):  # since GPyTorch 1.15, for subclasses to replace
         return model._get_train_prior_distribution(inputs)
     return super(ExactGP, model).__call__(*inputs)
+
+
+def _was_made_with_gradients(prior: MultivariateNormal) -> bool:
+    covariance = prior.lazy_covariance_matrix
+    covariance = getattr(covariance, "base_linear_op", covariance)  # a batch of fantasies repeats one
+    return bool(getattr(covariance, "_is_grad_enabled", prior.loc.requires_grad))
 
 
 def _prior_to_keep(model: ExactGP, strategy: Any) -> MultivariateNormal | None:
@@ -132,7 +141,7 @@ def _read_factors(strategy: Any, found: Conditioning) -> None:
     roots = {name: value.root for name, _, value in _memoized(strategy.lik_train_train_covar, _ROOTS)}
     if type(strategy) is not exact_prediction_strategies.DefaultPredictionStrategy or not roots:
         return  # the other strategies start afresh from the model when they are conditioned
-    known = getattr(strategy, "graphser_has_own_noise", None)
+    known = getattr(strategy, "_has_own_noise", None)
     found.has_own_noise = not _follows_from_model(strategy, roots) if known is None else known
     if found.has_own_noise or strategy.num_train <= _FEW_POINTS:
         found.roots = roots

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpytorch.constraints import Interval
+from gpytorch.kernels import Kernel
 from gpytorch.models import ExactGP, exact_prediction_strategies
 from gpytorch.priors import Prior
 from torch import nn
@@ -21,6 +22,7 @@ from graphser.libraries.gpytorch.conditioning import (
     read_conditioning,
     takes_only_inputs,
 )
+from graphser.libraries.gpytorch.state import clear_caches
 from graphser.rules import (
     OverrideEffects,
     around_override,
@@ -62,6 +64,10 @@ class DeferredStrategy:
     def _build(self) -> Any:
         if self._built is None:
             vars(self)["_built"] = build_strategy(self._model, self._conditioning)
+            # A kernel may have cached a tensor with a graph, on which `get_fantasy_model` fails to copy it.
+            for module in self._model.modules():
+                if isinstance(module, Kernel):
+                    clear_caches(module)
             if self._model.prediction_strategy is self:
                 self._model.prediction_strategy = self._built
         return self._built
