@@ -24,6 +24,7 @@ def blocks(page, language):
     [
         "README.md",
         "docs/saving.md",
+        "docs/rules.md",
         "docs/restore-options.md",
         "docs/fine-tuning.md",
         "docs/internals/save.md",

@@ -7,10 +7,14 @@ from graphser.graph.terms import Name, Term
 
 Origin = Literal["recorded", "inferred", "assembled"]
 ORIGINS: tuple[Origin, ...] = ("recorded", "inferred", "assembled")
-# What a node's members are: the instance's "attributes", to be set as they are; or the "members" of the
-# state that pickle would give its `__setstate__`. An "opaque" node's state lies in its reduction instead.
-StateKind = Literal["attributes", "members", "opaque"]
-STATE_KINDS: tuple[StateKind, ...] = ("attributes", "members", "opaque")
+# How a node's members relate to its instance.
+#
+# - "attributes": they are its attributes, and are set as they are. All nodes of format 1 are of this kind.
+# - "members": the same, but they go through `__setstate__` if the class has one of its own.
+# - "own_members": they are what the class's own `__getstate__` or `__reduce__` gave, and go the same way.
+# - "opaque": those gave some other state, which lies in the node's reduction.
+StateKind = Literal["attributes", "members", "own_members", "opaque"]
+STATE_KINDS: tuple[StateKind, ...] = ("attributes", "members", "own_members", "opaque")
 
 
 class Fingerprint(NamedTuple):

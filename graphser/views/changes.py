@@ -13,6 +13,7 @@ from graphser.graph.entries import (
     HooksEntry,
     MappingEntry,
     TensorEntry,
+    entry_of,
     pairs_of,
 )
 from graphser.graph.graph import tensor_info
@@ -99,7 +100,8 @@ class Comparison:
         change = Change(_text(self.old, a), _text(self.new, b), True)
         if old and new and old.requires_grad != new.requires_grad:
             yield f"{path}.requires_grad", Change(str(old.requires_grad), str(new.requires_grad))
-        if old and new and old.shape == new.shape:
+        are_comparable = _has_comparable_values(self.old, a) and _has_comparable_values(self.new, b)
+        if old and new and old.shape == new.shape and are_comparable:
             x, y = read_tensor(self.old, a), read_tensor(self.new, b)
             if x.is_meta != y.is_meta:
                 change = change._replace(**{"old" if x.is_meta else "new": "no values"})  # type: ignore[arg-type]
@@ -117,7 +119,15 @@ def _is_tensor(graph: Graph, term: Term) -> bool:
 def _extras(graph: Graph, ref: ValueRef) -> Term:
     """Return what an unusual tensor has besides its values."""
     tensor = TensorEntry(*graph.values[ref])
-    return tensor.cls, tensor.attributes, tensor.backward_hooks, tensor.accumulate_hooks
+    parts = () if _has_comparable_values(graph, ref) else tensor.data
+    hooks = tensor.backward_hooks, tensor.accumulate_hooks
+    return tensor.cls, tensor.attributes, tensor.state, parts, *hooks
+
+
+def _has_comparable_values(graph: Graph, term: Term) -> bool:
+    """A nested tensor, or a wrapper around others, is compared by its parts instead."""
+    entry = entry_of(graph, term)
+    return entry[0] != "tensor" or TensorEntry(*entry).data[0] not in ("nested", "jagged", "wrapper")
 
 
 def _are_equal_atoms(a: Term, b: Term) -> bool:

@@ -2,7 +2,7 @@
 
 | the class's methods give | the node's `state_kind` | and it has |
 |---|---|---|
-| a dict with the module's tables | "members" | those members, and any call that makes the instance |
+| a dict with the module's tables | "own_members" | those members, and any call that makes the instance |
 | any other state | "opaque" | only a reduction, which makes the instance and sets that state |
 | an error, or a pickle | "attributes" | the instance's attributes; no such method is called at load |
 """
@@ -55,7 +55,7 @@ def node_state(obj: Any) -> NodeState:
             if RECORDING in vars(obj):
                 members[RECORDING] = vars(obj)[RECORDING]
             is_blank = construction_of(reduction)[:2] == ("object", cls) and not isinstance(obj, WITH_ITEMS)
-            return NodeState("members", members, None if is_blank else reduction._replace(state=None))
+            return NodeState("own_members", members, None if is_blank else reduction._replace(state=None))
     if rules.needs_attributes:
         return NodeState("attributes", stored_state(obj), None)
     return NodeState("opaque", {}, reduction)

@@ -70,13 +70,16 @@ _ATOMS_AND_POINTERS = ATOMS | {NodePointer}
 class Walker(Encoder):
     """The encoder of one save. To the codecs' values it adds nodes: modules and optimizers."""
 
-    def __init__(self, *, skip: Any = (), live: bool = False, lenient: bool = False) -> None:
+    def __init__(
+        self, *, skip: Any = (), live: bool = False, lenient: bool = False, by_attributes: bool = False
+    ) -> None:
         """Start a walk.
 
         Args:
             skip: The paths or globs of what to leave out.
             live: The graph stays in this process, so a class or function needs no importable name.
             lenient: The graph is only to be looked at, so what cannot be stored is passed over.
+            by_attributes: Describe nodes as they are, whatever their own `__getstate__` would leave out.
         """
         super().__init__(live=live)
         self.chosen: Mapping[int, str] = {}  # by id: the names that were given to `register_node`
@@ -84,6 +87,7 @@ class Walker(Encoder):
         self.nodes: dict[str, NodeDescriptor] = {}  # those whose state has been described
         self._queue: list[str] = []  # the keys of `objects`; those beyond `len(nodes)` are still to do
         self._lenient = lenient
+        self._by_attributes = by_attributes
         self._skipping = Skipping(skip)
         self._problems: list[Problem] = []
         self._class_names: dict[type, Name] = {}
@@ -183,7 +187,7 @@ class Walker(Encoder):
         """Ask a node for its state now, since a `__getstate__` may leave children out."""
         cls = type(obj)
         if cls not in self._gives_own_state:
-            self._gives_own_state[cls] = gives_own_state(cls)
+            self._gives_own_state[cls] = not self._by_attributes and gives_own_state(cls)
         if self._gives_own_state[cls]:
             with contextlib.suppress(Unstorable):  # a rule refuses it, and does so again when it is described
                 self._own_states[name] = node_state(obj)
@@ -365,7 +369,7 @@ class Walker(Encoder):
     def _can_be_constructed(self, node: NodeDescriptor, obj: Any) -> bool:
         """Tell whether a load could compare a node that a reduction makes with what a constructor makes."""
         is_blankable = not isinstance(obj, WITH_ITEMS)
-        return node.state_kind == "members" and self.named[node.cls] is type(obj) and is_blankable
+        return node.state_kind == "own_members" and self.named[node.cls] is type(obj) and is_blankable
 
     def _try_call(self, name: str, call: Call, origin: Origin, *, only_held: bool) -> bool:
         """Store a call, or forget it with all that it brought in if an argument cannot be stored.

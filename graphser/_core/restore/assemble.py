@@ -14,9 +14,10 @@ from graphser._core.restore.fill_order import attributes_that_wait, dependencies
 from graphser._core.restore.filling import (
     UnresolvedAttribute,
     apply_reduction,
-    complete,
+    call_setstate,
     fill,
     reduced_instance,
+    run_on_fill_rules,
     set_members,
 )
 from graphser._core.restore.plan import Plan
@@ -81,25 +82,26 @@ def assemble(plan: Plan, made: Construction) -> Assembly:
 
     # So may a `__setstate__`, and a reduction. A node that a reduction makes does not even exist before its
     # turn, so then all the work is left to the second pass.
-    with_own_methods = {cls for cls in plan.classes if own_pickle_methods(plan.classes[cls])}
-    has_reductions = len(model.instances) < len(plan.held) or any(
-        nodes[each].reduction is not None for each in made.instances
-    )
+    with_own_methods = {name for name, cls in plan.classes.items() if own_pickle_methods(cls)}
+    has_reductions = any(nodes[name].reduction is not None for name in plan.held)
     needs_order = waiting or with_own_methods or has_reductions
+    first_pass = [] if has_reductions else plan.held[::-1]
+    second_pass = dependencies_first(plan.graph, plan.held) if needs_order else first_pass
     name = ""
     try:
-        for name in () if has_reductions else reversed(plan.held):
+        for name in first_pass:
             _set_members(model, name, waiting.get(name, ()))
-        for name in dependencies_first(plan.graph, plan.held) if needs_order else reversed(plan.held):
+        for name in second_pass:
             node = nodes[name]
             obj = model.instance(name)
-            before = {}
+            from_reduction = apply_reduction(obj, node, model.decoder)
             if has_reductions:
-                before = apply_reduction(obj, node, model.decoder)
                 _set_members(model, name, waiting.get(name, ()))
             if name in waiting:
                 _fill_waiting(model, made, name, waiting[name])
-            complete(obj, node, before, has_reductions or node.cls in with_own_methods)
+            if has_reductions or node.cls in with_own_methods:
+                call_setstate(obj, node, from_reduction)
+            run_on_fill_rules(obj, node)
             if node.state_kind == "opaque":
                 _join_opaque(model, name)
     except Exception as error:

@@ -25,7 +25,8 @@ def fill(obj: Any, cls: type, node: NodeDescriptor, decoder: Decoder) -> None:
     """Give an instance its saved state in one go, as is enough for a constructor's argument."""
     made = apply_reduction(obj, node, decoder)
     set_members(obj, cls, node, decoder)
-    complete(obj, node, made)
+    call_setstate(obj, node, made)
+    run_on_fill_rules(obj, node)
 
 
 def reduced_instance(node: NodeDescriptor, decoder: Decoder) -> Any:
@@ -89,20 +90,22 @@ def _tables(node: NodeDescriptor, cls: type, decoder: Decoder) -> State:
     return state
 
 
-def complete(obj: Any, node: NodeDescriptor, made: State, has_own_methods: bool = True) -> None:
-    """Pass an instance's members through its `__setstate__` if that is due, and run the `on_fill` rules.
+def call_setstate(obj: Any, node: NodeDescriptor, made: State) -> None:
+    """Take an instance's members off it again and pass them to its `__setstate__`, if that is due.
 
     `made` is what the instance had before it got its members.
     """
-    if node.state_kind == "opaque":
+    if node.state_kind in ("attributes", "opaque"):
         return
-    cls = type(obj)
-    if node.state_kind == "members" and has_own_methods:
-        methods = own_pickle_methods(cls)
-        if methods or node.reduction is not None:
-            # Slots are among the state only where the class's own methods have put them.
-            state = vars(obj) if methods == {"__setstate__"} else state_with_slots(obj)
-            object.__setattr__(obj, "__dict__", made)
-            obj.__setstate__(state)
-    for rule in rules_for(cls).on_fill:
-        rule(obj)
+    if node.reduction is None and not own_pickle_methods(type(obj)):
+        return
+    # Slots are among the state only where the class's own methods have put them.
+    state = state_with_slots(obj) if node.state_kind == "own_members" else vars(obj)
+    object.__setattr__(obj, "__dict__", made)
+    obj.__setstate__(state)
+
+
+def run_on_fill_rules(obj: Any, node: NodeDescriptor) -> None:
+    if node.state_kind != "opaque":  # whose state the `on_save` rules have not edited either
+        for rule in rules_for(type(obj)).on_fill:
+            rule(obj)

@@ -88,7 +88,7 @@ def _validate_form(form: Form) -> None:
     if "__" in " ".join(keys):  # one search spares nearly every form a call for each key
         require(all(map(is_settable, keys)), "it sets a dunder attribute")
     require(_MEMBER_TABLES.isdisjoint(form.attributes), "an attribute takes the place of a node's members")
-    require(form.state_kind in (0, 1, 2), "a node has an unknown kind of state")
+    require(form.state_kind in range(len(STATE_KINDS)), "a node has an unknown kind of state")
     needs_reduction = STATE_KINDS[form.state_kind] == "opaque" or form.reduction is not None
     require(type(form.reduction) is ValueRef or not needs_reduction, "a node's reduction is missing")
     if form.shared_tables is not None:

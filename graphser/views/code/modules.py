@@ -60,6 +60,12 @@ class Writer(WriterState):
         cls = self.simulation.find(node.cls)
         if cls is not None and not (isinstance(cls, type) and issubclass(cls, nn.Module)):
             raise Unwritable(f"{node.cls} is not a module, so it has to stay out of what is passed")
+        if node.state_kind in ("own_members", "opaque"):
+            raise Unwritable(
+                f"a {summary.short(node.cls)} was saved by its own __getstate__, so load the file first"
+            )
+        if node.shared_tables:
+            raise Unwritable(f"its {', '.join(node.shared_tables)} is also held elsewhere")
         spelt = self.values.code(node.cls)
         hint = name.rpartition("#")[2].rpartition(".")[2]
         hint = summary.short(node.cls).lower() if hint.isdigit() or not hint else hint

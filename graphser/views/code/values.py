@@ -137,7 +137,10 @@ class Values:
             case ["tensor", *_]:
                 tensor = TensorEntry(*stored)
                 layout, *parts = tensor.data
-                if layout == "strided" and len(parts) == 1 and not own_attributes(tensor.attributes):
+                is_bare = not (
+                    own_attributes(tensor.attributes) or tensor.state or tensor.reduction is not None
+                )
+                if layout == "strided" and len(parts) == 1 and is_bare:
                     data = self._tensor(parts[0], self.simulation.in_state_dict(term))
                     return (
                         call(self.code(tensor.cls), data, literal(tensor.requires_grad))

@@ -457,3 +457,25 @@ def test_a_wrapper_around_other_tensors():
     assert type(loaded) is Wrapper and loaded.shape == X.shape and torch.equal(loaded.inner, X)
     halved = trusting_roundtrip([Wrapper(X)], dtype="float16")[0]
     assert halved.dtype == halved.inner.dtype == torch.float16
+
+
+# Views.
+
+
+def test_diff_sees_into_wrappers_and_nested_tensors():
+    def saved(values):
+        return graph_of([Wrapper(values), torch.nested.nested_tensor([values], layout=torch.jagged)])
+
+    assert not graphser.diff(saved(X), saved(X))
+    assert [change.count for change in graphser.diff(saved(X), saved(X + 1)).tensors.values()] == [4, 4]
+
+
+def test_a_script_is_not_written_from_what_getstate_left():
+    with pytest.raises(graphser.GraphserError, match="load the file first"):
+        graphser.to_python(graph_of(Locked()))
+
+
+def test_a_manager_has_the_layers_of_an_opaque_module():
+    with graphser.GraphManager() as manager:
+        model = ByWeights()
+    assert manager["fc"] is model.fc
