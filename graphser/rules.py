@@ -5,6 +5,8 @@ fill the same registry, and reach further into a save or a load. A rule applies 
 given and to their subclasses, unless its docstring says otherwise.
 """
 
+import contextlib
+import inspect
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Self, TypeVar
@@ -13,6 +15,7 @@ from graphser._core import (
     CONSTANTS,
     CONTAINERS,
     INCIDENTAL,
+    TABLES,
     Call,
     Pinned,
     Rules,
@@ -26,7 +29,7 @@ from graphser._core import (
     unregister_rule,
     version_of,
 )
-from graphser.errors import GraphserError, SaveError, Unstorable
+from graphser.errors import GraphserError, RestoreError, SaveError, Unstorable
 
 __all__ = [
     "CONSTANTS",
@@ -89,7 +92,8 @@ class Rule:
     def before_save(self, obj: Any, state: dict[str, Any]) -> None:
         """Edit, in place, the attributes that are about to be stored.
 
-        `state` is a shallow copy: replace or delete its values, and do not change them or `obj`.
+        `state` is a shallow copy: replace or delete its values, and do not change them or `obj`. Of a module,
+        the tables `_parameters`, `_buffers` and `_modules` are copies too.
         """
 
     def after_load(self, obj: Any) -> None:
@@ -159,7 +163,7 @@ def add_rule(cls: type, rule: Rule) -> RuleHandle:
     for name, kind in _KINDS_OF_METHODS.items():
         method = getattr(rule, name)
         if getattr(method, "__func__", None) is not getattr(Rule, name):
-            methods[kind] = _as_call(rule) if name == "arguments" else method
+            methods[kind] = _guarded(rule, name)
     if not methods:
         raise GraphserError(
             f"{type(rule).__name__} does nothing. Define one of these: {', '.join(_KINDS_OF_METHODS)}."
@@ -169,23 +173,43 @@ def add_rule(cls: type, rule: Rule) -> RuleHandle:
     return RuleHandle(cls, methods)
 
 
-def _as_call(rule: Rule) -> Callable[[Any], Call | None]:
-    """Wrap `rule.arguments`, so that a mistake in it is reported and not taken for "no call"."""
-    method = f"{type(rule).__name__}.arguments"
+def _guarded(rule: Rule, name: str) -> Callable[..., Any]:
+    """Wrap a method of a rule, so that a mistake in it is reported under its name."""
+    label = f"{type(rule).__name__}.{name}"
+    error_class = SaveError if name in ("arguments", "before_save") else RestoreError
 
-    def call_of(obj: Any) -> Call | None:
+    def run(obj: Any, *state: dict[str, Any]) -> Any:
+        for each in state:  # so that deleting a child from the state does not delete it from the model
+            each.update({table: dict(each[table]) for table in TABLES if table in each})
         try:
-            result = rule.arguments(obj)
+            result = getattr(rule, name)(obj, *state)
+        except Unstorable:
+            raise
         except Exception as error:
-            raise SaveError(f"{method} failed with {error!r}. Have it return None instead.") from error
-        match result:
-            case None:
-                return None
-            case (tuple() | list() as args, dict() as kwargs) if all(type(key) is str for key in kwargs):
-                return Call(tuple(args), dict(kwargs))
-        raise SaveError(f"{method} must return (args, kwargs) or None, not {result!r}.")
+            raise error_class(f"{label} failed for a {type(obj).__name__} with {error!r}.") from error
+        if name == "arguments":
+            return _checked_call(label, type(obj), result)
+        if name == "before_save" and isinstance(result, dict) and result is not state[0]:
+            raise SaveError(f"{label} returned a dict. Edit the one that it is given instead.")
+        return None
 
-    return call_of
+    return run
+
+
+def _checked_call(label: str, cls: type, result: Any) -> Call | None:
+    match result:
+        case None:
+            return None
+        case (tuple() | list() as args, dict() as kwargs):
+            try:
+                with contextlib.suppress(ValueError):  # a class that is written in C may have no signature
+                    inspect.signature(cls).bind(*args, **kwargs)
+            except TypeError as error:
+                raise SaveError(
+                    f"{label} gives arguments that {cls.__name__} does not take: {error}."
+                ) from None
+            return Call(tuple(args), dict(kwargs))
+    raise SaveError(f"{label} must return (args, kwargs) or None, not {result!r}.")
 
 
 def _decorator(kind: str, classes: tuple[type, ...]) -> Callable[[Function], Function]:

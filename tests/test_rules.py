@@ -138,13 +138,31 @@ def test_a_rule_for_a_tensor():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"), [(lambda obj: (1, 2), "must return"), (lambda obj: obj.typo, "AttributeError")]
+    ("name", "method", "message"),
+    [
+        ("arguments", lambda obj: (1, 2), "must return"),
+        ("arguments", lambda obj: obj.typo, "AttributeError"),
+        ("arguments", lambda obj: ((), {"depth": 1}), "does not take"),
+        ("before_save", lambda obj, state: state["typo"], "KeyError"),
+        ("before_save", lambda obj, state: dict(state), "returned a dict"),
+        ("after_load", lambda obj: obj.typo, "AttributeError"),
+    ],
 )
-def test_a_mistake_in_arguments_is_reported(arguments, message):
+def test_a_mistake_in_a_rule_is_reported_under_its_name(name, method, message):
     rule = LockRule()
-    rule.arguments = arguments
-    with add_rule(Counter, rule), pytest.raises(graphser.SaveError, match=f"LockRule.arguments.*{message}"):
-        graphser.dumps(Counter(3))
+    setattr(rule, name, method)
+    with add_rule(Counter, rule), pytest.raises(graphser.GraphserError, match=f"LockRule.{name}.*{message}"):
+        roundtrip(Counter(3), trust=[Counter])
+
+
+def test_a_rule_can_leave_a_child_out_of_the_file_and_not_of_the_model():
+    class WithoutLayer(LockRule):
+        def before_save(self, obj, state):
+            del state["lock"], state["_modules"]["fc"]
+
+    model = Counter(3)
+    with add_rule(Counter, WithoutLayer()):
+        assert list(graph_of(model).nodes) == [""] and hasattr(model, "fc")
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ from graphser.graph.terms import is_dunder
 
 MISSING: Any = object()  # what `follow_name` returns for a name that leads nowhere
 TYPE_OF = "<type>"  # as the last part of a name: the class of what the other parts lead to
-OPERATORS = "torch.ops"  # the module in the name of an operator, such as `torch.ops.aten.add.Tensor`
+_OPERATORS_MODULE = "torch.ops"  # the module in the name of an operator, such as `torch.ops.aten.add.Tensor`
 
-_OPERATOR_CLASSES = torch._ops.OpOverloadPacket, torch._ops.OpOverload
+OPERATOR_CLASSES = torch._ops.OpOverloadPacket, torch._ops.OpOverload
 
 
 class InitWrapper:
@@ -54,7 +54,7 @@ def follow_name(start: Any, parts: Sequence[str]) -> Any:
 def _find_operator(parts: Sequence[str]) -> Any:
     """Look an operator up. torch makes its namespaces, operators and overloads when first asked for them."""
     found: Any = torch.ops
-    for part, expected in zip(parts, (torch._ops._OpNamespace, *_OPERATOR_CLASSES)):
+    for part, expected in zip(parts, (torch._ops._OpNamespace, *OPERATOR_CLASSES)):
         found = MISSING if is_dunder(part) else getattr(found, part, MISSING)
         if not isinstance(found, expected):
             return MISSING
@@ -119,8 +119,8 @@ def _outermost_exporter(home: str, qualname: str, thing: Any) -> str:
 
 def name_of(thing: Any) -> Name | None:
     """Return a name that leads back to this very object, if it has one."""
-    if isinstance(thing, _OPERATOR_CLASSES):
-        return _cached_name(OPERATORS, str(thing))
+    if isinstance(thing, OPERATOR_CLASSES):
+        return _cached_name(_OPERATORS_MODULE, str(thing))
     home = home_of(thing)
     if home == "__mp_main__":  # a script, as a spawned process imports it
         home = "__main__"

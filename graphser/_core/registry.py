@@ -24,7 +24,7 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Rules:
-    """All the rules that apply to one class. Each field is named after the decorator that fills it."""
+    """All the rules that apply to one class. `graphser.rules` has the decorator that fills each field."""
 
     stored_class: type
     infer: Callable[[Any], Call | None] | None
@@ -147,6 +147,10 @@ def _gather_rules(cls: type) -> Rules:
 
 _cached_rules = functools.lru_cache(maxsize=4096)(_gather_rules)
 rules_for: Callable[[type], Rules] = _cached_rules
+
+
+def dotted_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 def package_of(cls: type) -> str:

@@ -8,7 +8,7 @@ import contextlib
 import copyreg
 import functools
 import types
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ HOOK_TABLES = frozenset(
 )
 
 _NOT_MEMBERS = {*BLANK, RECORDING}
-_BLANK_CONTAINERS = [(key, type(value)) for key, value in BLANK.items() if isinstance(value, dict | set)]
+BLANK_CONTAINERS = {key: type(value) for key, value in BLANK.items() if isinstance(value, dict | set)}
 
 
 def descendants(root: Any) -> Iterator[Any]:
@@ -60,16 +60,17 @@ def objects_in(value: Any) -> Iterator[Any]:
             continue
         seen.add(id(item))
         if isinstance(item, dict | list | tuple):
-            pending += reversed(_items_of(item))
+            pending += reversed(items_of(item))
         else:
             yield item
 
 
-def _items_of(container: Any) -> list[Any]:
-    """List what a dict, list or tuple holds. A subclass may have given its own methods another meaning."""
+def items_of(container: Any) -> list[Any]:
+    """List the values in a builtin container. A subclass may have given its own methods another meaning."""
     if isinstance(container, dict):
-        return list(container.values() if type(container) is OrderedDict else dict.values(container))
-    base: Any = list if isinstance(container, list) else tuple
+        mapping: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+        return list(mapping.values(container))
+    base: Any = next(base for base in (list, tuple, set, frozenset, deque) if isinstance(container, base))
     return list(base.__iter__(container))
 
 
@@ -95,7 +96,7 @@ def own_tensors(module: Any) -> list[Any]:
 def blank_state() -> State:
     """Return the state of a module that has no members."""
     state = BLANK.copy()
-    for key, container in _BLANK_CONTAINERS:
+    for key, container in BLANK_CONTAINERS.items():
         state[key] = container()
     return state
 
@@ -257,25 +258,36 @@ def move_after(table: dict[Any, Any], key: Any, previous: Any) -> None:
         table[other] = table.pop(other)
 
 
-def reset_container(container: Any, original: Any) -> bool:
-    """Give a dict, list or set the contents of an earlier copy, and tell whether they had changed.
+class Contents:
+    """What a dict, list, set or deque holds at one moment, so that it can be put back.
 
-    An unchanged one is not touched, since another thread may be reading it.
+    It goes past the methods of a subclass, which may have side effects.
     """
-    if len(container) == len(original) and _identities(container) == _identities(original):
-        return False
-    container.clear()
-    if isinstance(container, list):
-        container.extend(original)
-    else:
-        container.update(original)
-    return True
 
+    CONTAINERS = OrderedDict, dict, list, set, deque
 
-def _identities(container: Any) -> Any:
-    if isinstance(container, dict):
-        return [*map(id, container), *map(id, container.values())]
-    return set(map(id, container)) if isinstance(container, set) else list(map(id, container))
+    def __init__(self, container: Any) -> None:
+        self._container = container
+        self._base: Any = next(base for base in self.CONTAINERS if isinstance(container, base))
+        self._keys = list(self._base.__iter__(container))
+        self._items = items_of(container)
+
+    def has_changed(self) -> bool:
+        now = Contents(self._container)
+        return list(map(id, now._keys + now._items)) != list(map(id, self._keys + self._items))
+
+    def restore(self) -> None:
+        """Put the contents back. An unchanged container is not touched: another thread may be reading it."""
+        if not self.has_changed():
+            return
+        self._base.clear(self._container)
+        if issubclass(self._base, dict):
+            for key, item in zip(self._keys, self._items):
+                self._base.__setitem__(self._container, key, item)
+        elif self._base is set:
+            set.update(self._container, self._items)
+        else:
+            self._base.extend(self._container, self._items)
 
 
 @contextlib.contextmanager
@@ -284,14 +296,14 @@ def undoing_member_changes(modules: Iterable[Any]) -> Iterator[None]:
     modules = list(modules)
     states = [(module, type(module), vars(module)) for module in modules]
     holders = [holder for _, _, state in states for holder in (state, *map(state.get, BLANK))]
-    contents = [(holder, holder.copy()) for holder in holders if isinstance(holder, dict | set)]
+    contents = [Contents(holder) for holder in holders if isinstance(holder, dict | set)]
     tensors = [tensor for module in modules for tensor in own_tensors(module)]
     flags = [(tensor, tensor.requires_grad) for tensor in tensors]
     try:
         yield
     finally:
-        for holder, items in contents:
-            reset_container(holder, items)
+        for each in contents:
+            each.restore()
         for module, cls, _ in states:
             if type(module) is not cls:
                 object.__setattr__(module, "__class__", cls)

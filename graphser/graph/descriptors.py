@@ -12,9 +12,11 @@ ORIGINS: tuple[Origin, ...] = ("recorded", "inferred", "assembled")
 # - "attributes": they are its attributes, and are set as they are. All nodes of format 1 are of this kind.
 # - "members": the same, but they go through `__setstate__` if the class has one of its own.
 # - "own_members": they are what the class's own `__getstate__` or `__reduce__` gave, and go the same way.
-# - "opaque": those gave some other state, which lies in the node's reduction.
+# - "opaque": those gave some other state, which lies in the node's reduction. Its parameters and buffers
+#   are all those under it, by their paths.
 StateKind = Literal["attributes", "members", "own_members", "opaque"]
 STATE_KINDS: tuple[StateKind, ...] = ("attributes", "members", "own_members", "opaque")
+IN_EVAL_MODE = "in_eval_mode"  # the one attribute of an opaque node: the paths of such layers
 
 
 class Fingerprint(NamedTuple):

@@ -56,6 +56,21 @@ def test_a_loaded_one_can_be_edited_and_saved_again_and_shares_no_code_with_anot
     assert torch.equal(trusting_roundtrip(first)(X), -X) and torch.equal(second(X), X)
 
 
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.arange(12.0).square()
+        self.add_module("my layer", nn.ReLU())
+
+    def forward(self, x):
+        return getattr(self, "my layer")(self.table[x.long()] - self.table[:6] ** x)
+
+
+def test_constant_tensors_and_names_with_spaces():
+    traced = fx.symbolic_trace(Lookup())
+    assert torch.equal(roundtrip(traced, trust="torch")(X), traced(X))
+
+
 class Tracing(nn.Module):
     def __init__(self):
         super().__init__()

@@ -68,7 +68,7 @@ class Describer(Encoder):
                     self._first_paths.setdefault(id(tensor), join_path(name, key))
 
     def value(self, value: Any) -> Description:
-        return self._flatten(self.encode(value))
+        return self._flatten(self._encode_and_undo(value))
 
     def member(self, node: str, member: str) -> Description:
         """Describe a member of one of the nodes. The description of an absent one is empty."""
@@ -79,7 +79,17 @@ class Describer(Encoder):
         if member not in self._members[node]:
             return {}
         value, flags = self._members[node][member]
-        return self._flatten({"value": self.encode(value), "flags": flags})
+        return self._flatten({"value": self._encode_and_undo(value), "flags": flags})
+
+    def unknown(self, value: Any) -> Term:
+        """Describe a value that cannot be stored, such as a lock. Only its identity is known."""
+        return f"object {id(value)}"
+
+    def _encode_and_undo(self, value: Any) -> Term:
+        try:
+            return self.encode(value)
+        finally:
+            self.edits.undo()
 
     def _flatten(self, root: Term) -> Description:
         description: Description = {}
@@ -142,8 +152,8 @@ class Describer(Encoder):
     def _dispatch(self, value: Any) -> Term:
         try:
             return super()._dispatch(value)
-        except Unstorable:  # of such a value, such as a lock, only its identity is known
-            return self.remember(value, f"object {id(value)}")
+        except Unstorable:
+            return self.remember(value, self.unknown(value))
 
     def refuse(self, value: Any, reason: Unstorable) -> None:
         pass

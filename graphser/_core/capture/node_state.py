@@ -3,7 +3,7 @@
 | the class's methods give | the node's `state_kind` | and it has |
 |---|---|---|
 | a dict with the module's tables | "own_members" | those members, and any call that makes the instance |
-| any other state | "opaque" | only a reduction, which makes the instance and sets that state |
+| any other state | "opaque" | a reduction that makes the instance with that state, and its tensors |
 | an error, or a pickle | "attributes" | the instance's attributes; no such method is called at load |
 """
 
@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from graphser._core.capture.recording import recording_of
 from graphser._core.registry import rules_for
 from graphser._core.state import RECORDING, TABLES, State, objects_in, stored_state
+from graphser._core.values.edits import Edits
 from graphser._core.values.reducing import (
     WITH_ITEMS,
     Reduction,
-    construction_of,
+    creation_of,
     own_pickle_methods,
     reduction_of,
 )
@@ -39,11 +41,14 @@ def gives_own_state(cls: type) -> bool:
     return bool(own_pickle_methods(cls) - {"__setstate__"})
 
 
-def node_state(obj: Any) -> NodeState:
+def node_state(obj: Any, edits: Edits) -> NodeState:
     """Ask a node for its state, as pickle would."""
     cls = type(obj)
     rules = rules_for(cls)
-    reduction = _usable_reduction(obj)
+    if not gives_own_state(cls):
+        return NodeState("members", stored_state(obj), None)
+    recording = recording_of(obj)
+    reduction = _usable_reduction(obj, edits)
     if reduction is None:
         return NodeState("attributes", stored_state(obj), None)
 
@@ -52,24 +57,30 @@ def node_state(obj: Any) -> NodeState:
         for rule in rules.on_save:
             rule(obj, members)
         if all(type(key) is str and is_settable(key) for key in members):
-            if RECORDING in vars(obj):
-                members[RECORDING] = vars(obj)[RECORDING]
-            is_blank = construction_of(reduction)[:2] == ("object", cls) and not isinstance(obj, WITH_ITEMS)
-            return NodeState("own_members", members, None if is_blank else reduction._replace(state=None))
+            if recording:
+                members[RECORDING] = recording
+            without_state = None if _makes_blank(obj, reduction) else reduction._replace(state=None)
+            return NodeState("own_members", members, without_state)
     if rules.needs_attributes:
         return NodeState("attributes", stored_state(obj), None)
     return NodeState("opaque", {}, reduction)
 
 
-def _usable_reduction(obj: Any) -> Reduction | None:
+def _makes_blank(obj: Any, reduction: Reduction) -> bool:
+    """Tell whether a reduction starts from an empty instance of the node's class, as any load does."""
+    creation = creation_of(reduction)
+    return creation.kind == "object" and creation.builder is type(obj) and not isinstance(obj, WITH_ITEMS)
+
+
+def _usable_reduction(obj: Any, edits: Edits) -> Reduction | None:
     """Return a node's reduction, unless there is none that a load could turn into a node again."""
     try:
-        reduction = reduction_of(obj)
+        reduction = reduction_of(obj, edits)
     except Unstorable:
         return None
     if isinstance(reduction, str):
         return None
-    builder = construction_of(reduction).builder
+    builder = creation_of(reduction).builder
     makes_something_else = isinstance(builder, type) and not issubclass(builder, nn.Module | Optimizer)
     takes_itself = any(each is obj for each in objects_in(reduction.args))
     return None if makes_something_else or takes_itself else reduction
@@ -84,5 +95,12 @@ def _has_tables(obj: Any, state: Any) -> bool:
     for key, cls in _MEMBER_CLASSES.items():
         table = state.get(key)
         if not isinstance(table, dict) or not all(isinstance(each, cls | None) for each in table.values()):
+            return False
+        # Copies of the members would not be the ones that an optimizer in the same file holds.
+        live = vars(obj).get(key, {})
+        is_copy = [
+            each is not live.get(name) and type(each) is type(live.get(name)) for name, each in table.items()
+        ]
+        if key != "_buffers" and any(is_copy):
             return False
     return True

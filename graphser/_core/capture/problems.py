@@ -1,15 +1,19 @@
 """Gathers what cannot be stored, so that one error can list it all, and says where `skip=` would help."""
 
+import glob
 import inspect
 import io
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from graphser._core.state import HOOK_TABLES, join_path, objects_in
 from graphser._core.values.encoder import Key
+from graphser._core.values.reducing import own_pickle_methods
 from graphser.errors import SaveError, Unstorable
+from graphser.graph.terms import is_dunder
 
 _MOST_LISTED = 50
 _LONGEST_PATH = 200
@@ -37,23 +41,46 @@ class Problem(NamedTuple):
 def problem_with(
     value: Any, error: Unstorable, node: str | None, steps: list[object], holders: list[Any]
 ) -> Problem:
-    """Describe a value that cannot be stored. `holders` are the values around it, the innermost last."""
+    """Describe a value that cannot be stored. `holders` are its node and the values around it, in order."""
     reason = str(error)
-    skippable = error.skippable and not isinstance(value, Tensor | nn.Module)
-    if steps and steps[0] in HOOK_TABLES:  # all the hooks of that table would be left out
-        skippable = False
-    if holders and isinstance(holders[-1], list | tuple):  # and so would the other items
-        skippable &= not any(isinstance(each, Tensor | nn.Module) for each in objects_in(holders[-1]))
-
     # An iterator is a position in some data, and what is made anew would start from the beginning.
     iterators = [each for each in [*holders, value] if isinstance(each, Iterator)]
     iterators = [each for each in iterators if not isinstance(each, io.IOBase)]
-    owners = [each for each in holders if callable(getattr(type(each), "state_dict", None))]
-    if iterators and owners:
-        reason += f". Save the state_dict() of the {type(owners[0]).__name__} in its place"
-    if iterators and (owners or not all(map(inspect.isgenerator, iterators))):
-        skippable = False
+    loaders = [each for each in holders if _has_state_dict(each)] if iterators else []
+    if loaders:
+        reason += f". Save the state_dict() of the {type(loaders[0]).__name__} in its place"
+    loses_position = bool(loaders) or not all(map(inspect.isgenerator, iterators))
+    skippable = error.skippable and not loses_position and _can_do_without(value, steps, holders)
     return Problem(node, steps, reason, skippable)
+
+
+def _has_state_dict(obj: Any) -> bool:
+    return callable(getattr(type(obj), "state_dict", None)) and not isinstance(obj, nn.Module | Optimizer)
+
+
+def _can_do_without(value: Any, steps: list[object], holders: list[Any]) -> bool:
+    """Tell whether a model is likely to work without a value, and without what `skip=` would take along."""
+    if (
+        isinstance(value, Tensor | nn.Module)
+        or inspect.isroutine(value)
+        or (steps and steps[0] in HOOK_TABLES)
+    ):
+        return False
+    if any(type(step) is Key and "." in step for step in steps):  # its path may be another's too
+        return False
+    is_dunder_attribute = bool(steps) and is_dunder(str(steps[-1]))
+    if holders and not is_dunder_attribute and "__setstate__" in own_pickle_methods(type(holders[-1])):
+        return False  # which may count on it
+    has_own_path = not steps or type(steps[-1]) is Key
+    if (
+        has_own_path
+        or not holders
+        or not isinstance(holders[-1], Collection)
+        or isinstance(holders[-1], nn.Module)
+    ):
+        return True
+    neighbours = objects_in(holders[-1] if isinstance(holders[-1], dict) else list(holders[-1]))
+    return not any(isinstance(each, Tensor | nn.Module) for each in neighbours)
 
 
 def refusal(problems: list[Problem]) -> SaveError:
@@ -63,7 +90,7 @@ def refusal(problems: list[Problem]) -> SaveError:
     if len(problems) > _MOST_LISTED:
         lines.append(f"  and {len(problems) - _MOST_LISTED} more.")
     if all(map(_skipping_helps, problems)):
-        advised = list(dict.fromkeys(problem.path_to_skip for problem in problems))
+        advised = list(dict.fromkeys(glob.escape(problem.path_to_skip or "") for problem in problems))
         lines.append(
             "What is left out is missing after a load, unless a recorded constructor makes it again. "
             f"To leave attributes out instead, pass skip={advised!r}."

@@ -17,13 +17,14 @@ from graphser._core.backend import BACKEND
 from graphser._core.capture.node_state import NodeState, gives_own_state, node_state
 from graphser._core.capture.problems import Problem, problem_with, refusal
 from graphser._core.capture.recording import recorded_call
+from graphser._core.capture.redefinition import is_same_definition, successor_of
 from graphser._core.capture.skipping import Skipping
 from graphser._core.code.fingerprint import fingerprint_of
-from graphser._core.code.redefinition import has_same_code, successor_of
 from graphser._core.names import name_of
 from graphser._core.registry import CONSTANTS, Call, rules_for, version_of
 from graphser._core.state import (
     BLANK,
+    BLANK_CONTAINERS,
     NON_PERSISTENT,
     RECORDING,
     TABLES,
@@ -39,7 +40,7 @@ from graphser._core.values.containers import settle_weak
 from graphser._core.values.encoder import Encoder, truncator
 from graphser._core.values.hooks import encode_hooks, settle_hooks
 from graphser._core.values.objects import reduction_entry, refuse_dunders
-from graphser._core.values.reducing import WITH_ITEMS
+from graphser._core.values.reducing import WITH_ITEMS, own_pickle_methods
 from graphser._core.values.tensors import encode_plain
 from graphser._terminal import warn
 from graphser.errors import SaveError, Unstorable
@@ -53,7 +54,7 @@ from graphser.graph import (
     TensorRef,
     Term,
 )
-from graphser.graph.descriptors import Origin, descriptor_class
+from graphser.graph.descriptors import IN_EVAL_MODE, Origin, descriptor_class
 from graphser.graph.entries import ObjectEntry, TensorEntry, entry_of
 from graphser.graph.limits import MAX_NODES
 from graphser.graph.metadata import plain_metadata
@@ -62,7 +63,6 @@ from graphser.graph.terms import ATOMS
 # What every module has beside its tables, and the usual values, which a file leaves out.
 _BLANK_KEYS = [key for key in BLANK if key not in TABLES]
 _BLANK_VALUES = [BLANK[key] for key in _BLANK_KEYS]
-_BLANK_CONTAINERS = [key for key, value in BLANK.items() if isinstance(value, dict | set)]
 _NO_TABLES: list[dict[str, Any]] = [{}, {}, {}]  # an optimizer has none
 _ATOMS_AND_POINTERS = ATOMS | {NodePointer}
 
@@ -91,14 +91,19 @@ class Walker(Encoder):
         self._skipping = Skipping(skip)
         self._problems: list[Problem] = []
         self._class_names: dict[type, Name] = {}
-        self._gives_own_state: dict[type, bool] = {}
+        self._may_drop_children: dict[type, bool] = {}
         self._own_states: dict[str, NodeState] = {}  # by node, from when it is named until it is described
         self._outdated: dict[Name, Any] = {}  # classes and functions whose names now stand for other code
         self._older_code: dict[str, Fingerprint] = {}  # for classes with an instance that still needs it
         self._shadowed: dict[tuple[type, tuple[str, ...]], tuple[str, ...]] = {}
 
     def walk(self, obj: Any, metadata: Mapping[Any, Any] | None = None) -> Graph:
-        checked_metadata = plain_metadata(metadata)
+        try:
+            return self._walk(obj, plain_metadata(metadata))
+        finally:
+            self.edits.undo()
+
+    def _walk(self, obj: Any, metadata: dict[Any, Any]) -> Graph:
         root = self.encode(obj)
         self._describe_states()
         if self._problems and not self._lenient:
@@ -124,7 +129,7 @@ class Walker(Encoder):
         layout = Layout(self.tensors)
         return Graph(
             nodes=self.nodes,
-            metadata=checked_metadata,
+            metadata=metadata,
             root=root,
             values=self.values,
             tensors=layout.specs,
@@ -184,13 +189,14 @@ class Walker(Encoder):
         return self.memo[id(top)]
 
     def _state_with_children(self, name: str, obj: Any) -> State:
-        """Ask a node for its state now, since a `__getstate__` may leave children out."""
+        """Ask a node for its state now, since a `__getstate__` or a rule may leave children out."""
         cls = type(obj)
-        if cls not in self._gives_own_state:
-            self._gives_own_state[cls] = not self._by_attributes and gives_own_state(cls)
-        if self._gives_own_state[cls]:
+        if cls not in self._may_drop_children:
+            is_asked = gives_own_state(cls) and not self._by_attributes
+            self._may_drop_children[cls] = is_asked or rules_for(cls).needs_attributes
+        if self._may_drop_children[cls]:
             with contextlib.suppress(Unstorable):  # a rule refuses it, and does so again when it is described
-                self._own_states[name] = node_state(obj)
+                self._own_states[name] = node_state(obj, self.edits)
                 return self._own_states[name].members
         return vars(obj)
 
@@ -206,7 +212,8 @@ class Walker(Encoder):
 
     def _name_of_nearest(self, cls: type) -> Name:
         """Name the class of a node that a reduction makes. If it has no name, a base will do."""
-        named = next(base for base in cls.__mro__ if self.live or name_of(base) or successor_of(base))
+        bases = [base for base in cls.__mro__ if issubclass(base, nn.Module | Optimizer)]
+        named = next(base for base in bases if self.live or name_of(base) or successor_of(base))
         return self._class_names.setdefault(named, self.name(named))
 
     # Describing states.
@@ -238,6 +245,7 @@ class Walker(Encoder):
             self._encode_hook_tables(obj, reduction.state)
             node.reduction = reduction_entry(self, obj, reduction)
             if state_kind == "opaque":
+                self._describe_opaque(name, node, obj)
                 return node
         if recording := attributes.pop(RECORDING, None):
             node.deleted = recording.deleted(attributes)
@@ -249,6 +257,9 @@ class Walker(Encoder):
         if self._skipping:
             tables = [dict(table) for table in tables]  # the model's own stay as they are
             node.skipped = self._remove_skipped([attributes, *tables])
+
+        if isinstance(obj, Optimizer) and "__setstate__" in own_pickle_methods(type(obj)):
+            self._remove_what_pickle_drops(attributes)
 
         parameters, buffers, children = tables
         for key, parameter in parameters.items():
@@ -267,11 +278,39 @@ class Walker(Encoder):
             self._name_tensors(name, node, vars(obj).get(NON_PERSISTENT, ()))
         return node
 
+    def _describe_opaque(self, name: str, node: NodeDescriptor, obj: Any) -> None:
+        """Note by path what `restore/opaque.py` needs. Tensors share their bytes with those of the state."""
+        if not isinstance(obj, nn.Module):
+            return
+        node.parameters = {path: self.tensor(each, path) for path, each in obj.named_parameters()}
+        node.buffers = {path: self.tensor(each, path) for path, each in obj.named_buffers()}
+        node.attributes = {
+            IN_EVAL_MODE: tuple(path for path, each in obj.named_modules() if not each.training)
+        }
+        if "#" not in name and not self.chosen:
+            self._name_tensors(name, node, vars(obj).get(NON_PERSISTENT, ()))
+
     def _encode_hook_tables(self, obj: Any, state: Any) -> None:
         """Store a node's tables of hooks as such, before they are met within an opaque state."""
         for key, table in state.items() if isinstance(state, dict) else ():
             if table is vars(obj).get(key) and is_hook_table(key, table):
                 encode_hooks(self, table, key)
+
+    def _remove_what_pickle_drops(self, attributes: State) -> None:
+        """Leave out what cannot be stored of an optimizer whose `__setstate__` has to do without it anyway.
+
+        torch's `__getstate__` keeps only the settings and the state.
+        """
+        for key in [key for key in attributes if key not in ("defaults", "state", "param_groups")]:
+            forget = truncator([*self._tables_of_walk(), self._problems])
+            known_problems = len(self._problems)
+            self._attribute(key, attributes[key])
+            if len(self._problems) > known_problems:
+                forget()
+                del attributes[key]
+
+    def _tables_of_walk(self) -> list[Any]:
+        return [*self.tables(), self.objects, self.nodes, self._queue, self._class_names, self._outdated]
 
     def _remove_skipped(self, holders: list[dict[str, Any]]) -> tuple[str, ...]:
         skipped = []
@@ -336,21 +375,17 @@ class Walker(Encoder):
         """Note the parts of each node that are also stored as values, so that a load shares them again."""
         for ref in self.hook_tables:
             settle_hooks(self, ref)
-        memo = self.memo
         for name, node in self.nodes.items():
-            obj = self.objects[name]
-            if node.state_kind == "opaque":
-                parameters = obj.named_parameters() if isinstance(obj, nn.Module) else ()
-                node.parameters = {path: memo[id(each)] for path, each in parameters if id(each) in memo}
+            state = vars(self.objects[name])
+            containers = map(state.get, BLANK_CONTAINERS)
+            if node.state_kind == "opaque" or self.memo.keys().isdisjoint(map(id, containers)):
                 continue
-            state = vars(obj)
-            for key in _BLANK_CONTAINERS:
-                if id(container := state.get(key)) not in memo:
-                    continue
-                if key in TABLES:
-                    node.shared_tables[key] = memo[id(container)]
-                elif not container:  # any other is among the attributes, unless it was left out
-                    node.attributes.setdefault(key, memo[id(container)])
+            for key in BLANK_CONTAINERS:
+                term = self.memo.get(id(state.get(key)))
+                if term is not None and key in TABLES:
+                    node.shared_tables[key] = term
+                elif term is not None and not state[key]:  # any other is among the attributes already
+                    node.attributes.setdefault(key, term)
 
     # Describing calls.
 
@@ -382,9 +417,7 @@ class Walker(Encoder):
             if _ATOMS_AND_POINTERS.issuperset(map(type, args)):
                 node.args, node.kwargs, node.origin = args, call.kwargs, origin
                 return True
-        forget = truncator(
-            [*self.tables(), self.objects, self.nodes, self._queue, self._class_names, self._outdated]
-        )
+        forget = truncator(self._tables_of_walk())
         self.owner = name
         self.only_held = only_held
         args = self.argument(tuple(call.args), "args")
@@ -430,14 +463,17 @@ class Walker(Encoder):
         if name is None:
             raise Unstorable(
                 f"{getattr(thing, '__qualname__', thing)} cannot be imported by its name. Define it at the "
-                "top level of a module"
+                "top level of a module; if something else has taken its name since, build the model anew"
             )
-        if not has_same_code(thing, successor):
+        if not is_same_definition(thing, successor):
             self._outdated[name] = thing
         return name
 
     def refuse(self, value: Any, reason: Unstorable) -> None:
-        self._problems.append(problem_with(value, reason, self.owner, [*self.path], self.holders))
+        holders = (
+            [self.objects.get(self.owner or ""), *self.holders] if self.owner is not None else self.holders
+        )
+        self._problems.append(problem_with(value, reason, self.owner, [*self.path], holders))
 
     def skips(self, key: str, value: Any) -> bool:
         if not self._skipping:

@@ -5,9 +5,6 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
 from graphser._core.restore.construction import Construction
 from graphser._core.restore.fallbacks import decode_with_fallback
 from graphser._core.restore.fill_order import attributes_that_wait, dependencies_first
@@ -20,6 +17,7 @@ from graphser._core.restore.filling import (
     run_on_fill_rules,
     set_members,
 )
+from graphser._core.restore.opaque import complete_opaque
 from graphser._core.restore.plan import Plan
 from graphser._core.restore.precision import dtypes_by_rule
 from graphser._core.state import BLANK, join_path
@@ -27,8 +25,6 @@ from graphser._core.tensors.store import TensorStore
 from graphser._core.values.decoder import Decoder
 from graphser._core.values.reducing import own_pickle_methods
 from graphser.errors import Unresolved
-from graphser.graph import TensorRef
-from graphser.graph.graph import owned
 
 
 class Assembly:
@@ -103,7 +99,7 @@ def assemble(plan: Plan, made: Construction) -> Assembly:
                 call_setstate(obj, node, from_reduction)
             run_on_fill_rules(obj, node)
             if node.state_kind == "opaque":
-                _join_opaque(model, name)
+                complete_opaque(obj, node, model.decoder)
     except Exception as error:
         error.add_note(f"at the node {name!r}")
         raise
@@ -116,32 +112,6 @@ def _set_members(model: Assembly, name: str, waiting: Collection[str]) -> None:
         set_members(model.instances[name], model.plan.classes[node.cls], node, model.decoder, waiting)
     except UnresolvedAttribute as error:
         raise _no_replacement(name, error.key, error) from error
-
-
-def _join_opaque(model: Assembly, name: str) -> None:
-    """Fit a module that has made its own parameters into the load.
-
-    They follow `device=` and `dtype=`. And where they equal the saved ones they take their place, so that
-    an optimizer in the file trains this module.
-    """
-    module = model.instances[name]
-    if not isinstance(module, nn.Module):
-        return
-    graph = model.plan.graph
-    placement = model.plan.placement
-    if placement.moves:
-        module.to(placement.device, placement.dtype)
-    own = dict(module.named_parameters(remove_duplicate=False))
-    for path, term in graph.nodes[name].parameters.items():
-        ref = owned(graph, term)
-        decoded: dict[int, Any] = model.tensors.made if type(ref) is TensorRef else model.decoder.memo
-        if path in own and ref not in decoded and _have_same_values(own[path], model.decoder.decode(ref)):
-            decoded[ref] = own[path]
-
-
-def _have_same_values(first: Tensor, second: Tensor) -> bool:
-    is_comparable = first.dtype == second.dtype and first.shape == second.shape and not second.is_meta
-    return is_comparable and torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
 
 
 def _fill_waiting(model: Assembly, made: Construction, name: str, keys: list[str]) -> None:

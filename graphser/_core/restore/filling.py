@@ -23,9 +23,9 @@ class UnresolvedAttribute(Unresolved):
 
 def fill(obj: Any, cls: type, node: NodeDescriptor, decoder: Decoder) -> None:
     """Give an instance its saved state in one go, as is enough for a constructor's argument."""
-    made = apply_reduction(obj, node, decoder)
+    from_reduction = apply_reduction(obj, node, decoder)
     set_members(obj, cls, node, decoder)
-    call_setstate(obj, node, made)
+    call_setstate(obj, node, from_reduction)
     run_on_fill_rules(obj, node)
 
 
@@ -41,10 +41,10 @@ def apply_reduction(obj: Any, node: NodeDescriptor, decoder: Decoder) -> State:
     """Run a node's reduction, if it has one, and return the attributes that this has given the instance."""
     if node.reduction is None:
         return {}
-    made = reduced_instance(node, decoder)
-    if made is not obj:  # something refers to `obj` already, so that takes the other's place
-        set_state(obj, type(made), state_with_slots(made))
-        object.__setattr__(made, "__dict__", vars(obj))  # for any closure that has captured the other
+    reduced = reduced_instance(node, decoder)
+    if reduced is not obj:  # something refers to `obj` already, so that takes the other's place
+        set_state(obj, type(reduced), state_with_slots(reduced))
+        object.__setattr__(reduced, "__dict__", vars(obj))  # for any closure that has captured the other
     return vars(obj)
 
 
@@ -90,10 +90,10 @@ def _tables(node: NodeDescriptor, cls: type, decoder: Decoder) -> State:
     return state
 
 
-def call_setstate(obj: Any, node: NodeDescriptor, made: State) -> None:
+def call_setstate(obj: Any, node: NodeDescriptor, from_reduction: State) -> None:
     """Take an instance's members off it again and pass them to its `__setstate__`, if that is due.
 
-    `made` is what the instance had before it got its members.
+    `from_reduction` is what the instance had before it got its members.
     """
     if node.state_kind in ("attributes", "opaque"):
         return
@@ -101,7 +101,7 @@ def call_setstate(obj: Any, node: NodeDescriptor, made: State) -> None:
         return
     # Slots are among the state only where the class's own methods have put them.
     state = state_with_slots(obj) if node.state_kind == "own_members" else vars(obj)
-    object.__setattr__(obj, "__dict__", made)
+    object.__setattr__(obj, "__dict__", from_reduction)
     obj.__setstate__(state)
 
 

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from graphser._core.capture.describing import same_value
 from graphser._core.expansion import check_expansion_limit, check_fully_stored, is_flat
@@ -11,7 +12,7 @@ from graphser._core.restore.assemble import Assembly
 from graphser._core.restore.changed_names import note_changed_names
 from graphser._core.restore.construction import Construction
 from graphser._core.restore.recordings import restore_recordings
-from graphser._core.state import BLANK, join_path
+from graphser._core.state import BLANK, hook_name, is_hook_table, join_path
 from graphser._core.trust.table import is_stock_class
 from graphser.errors import RestoreError
 
@@ -33,6 +34,8 @@ def finish(model: Assembly, made: Construction) -> Restored:
     plan = model.plan
     _set_properties(model, made)
     root = model.decoder.decode(plan.part.root)
+    if model.decoder.hook_ids:
+        _drop_hooks_registered_again(model)
     restore_recordings(model, made)
     for name in reversed(plan.held):
         _run_on_load_rules(model.instances[name])
@@ -43,6 +46,23 @@ def finish(model: Assembly, made: Construction) -> Restored:
     note_changed_names(model, made)
     saved_parameters = _saved_parameters(model) if plan.overrides else {}
     return Restored(root, _tops(model), plan.prefix, saved_parameters, plan.root_node)
+
+
+def _drop_hooks_registered_again(model: Assembly) -> None:
+    """Pickle loses the hooks of tensors and optimizers, so a `__setstate__` may have registered them anew."""
+    tables = []
+    for obj in [*model.instances.values(), *model.decoder.objects]:
+        if isinstance(obj, Tensor):
+            tables += [obj._backward_hooks, obj._post_accumulate_grad_hooks]
+        elif isinstance(obj, Optimizer):
+            tables += [table for key, table in vars(obj).items() if is_hook_table(key, table)]
+    saved_ids = set(model.decoder.hook_ids.values())
+    for table in filter(None, tables):
+        new_names = [hook_name(hook) for hook_id, hook in table.items() if hook_id not in saved_ids]
+        for hook_id in [hook_id for hook_id in table if hook_id in saved_ids]:
+            if (name := hook_name(table[hook_id])) in new_names:
+                new_names.remove(name)
+                del table[hook_id]
 
 
 def _set_properties(model: Assembly, made: Construction) -> None:

@@ -11,6 +11,7 @@ from graphser._core.names import name_of
 from graphser._core.tensors.table import TensorTable
 from graphser._core.trust.resolver import is_never_loaded
 from graphser._core.values.codecs import codec_for
+from graphser._core.values.edits import Edits
 from graphser._core.values.stack import LEVELS_PER_STACK, on_fresh_stack
 from graphser.errors import Unstorable
 from graphser.graph import Name, Term, ValueRef
@@ -67,6 +68,7 @@ class Encoder:
         self.alive: list[Any] = []  # so that no id in the memo is used again
         self.hook_numbers: dict[int, int] = {}  # by the id that torch gave a hook
         self.hook_tables: list[ValueRef] = []  # entries that have turned out to be tables of hooks
+        self.edits = Edits()  # that pickle methods have made to live objects, to be undone after the walk
         self.weak: list[PendingWeakRef] = []
         self._copied_deep: dict[int, Any] = {}  # by id: containers below `_FREELY_COPIED_LEVELS`
 

@@ -10,8 +10,9 @@ from graphser._core.values.annotations import encode_word, is_word
 from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
 from graphser._core.values.encoder import Encoder
-from graphser._core.values.inner_functions import find_inner_function, identify_inner_function
+from graphser._core.values.inner_functions import absent_globals, find_inner_function, identify_inner_function
 from graphser._core.values.objects import set_attributes
+from graphser._terminal import warn
 from graphser.errors import FormatError, Unstorable
 from graphser.graph import Name, Term
 from graphser.graph.entries import Entry, InnerFunctionEntry, pairs_of
@@ -24,6 +25,8 @@ _LABELS = {"name": "__name__", "qualname": "__qualname__", "module": "__module__
 
 @encodes(type, types.MethodDescriptorType, types.ClassMethodDescriptorType, subclasses=True, direct=True)
 def encode_class(encoder: Encoder, value: Any) -> Term:
+    if not encoder.live:
+        _refuse_dunder_method(value)
     return encoder.entry(value, encode_word) if is_word(value) else encoder.name(value)
 
 
@@ -72,6 +75,8 @@ def decode_inner(decoder: Decoder, *fields: Term) -> Any:
     entry = InnerFunctionEntry("inner", *fields)
     enclosing = decoder.names.resolve_enclosing(entry.name)
     code, namespace = find_inner_function(enclosing, entry)
+    if entry.name.qualname.startswith("<") and (absent := absent_globals(code, namespace)):
+        warn(f"{entry.name} reads globals that its module does not have: {', '.join(absent)}. Set them.")
     cells = dict(decoder.pairs(entry.closure))
     closure = tuple(cells[variable] for variable in code.co_freevars)
     function = decoder.remember(types.FunctionType(code, namespace, closure=closure))
@@ -110,9 +115,13 @@ def encode_method(encoder: Encoder, method: Any) -> Entry:
     function = getattr(method, "__func__", None) or _method_in_c(owner, method.__name__)
     if function is None:
         raise Unstorable(f"{method.__qualname__} is written in C and has no name. Wrap it in a function")
+    _refuse_dunder_method(function)
+    return "method", _encode_unbound(encoder, function, owner), encoder.encode(owner)
+
+
+def _refuse_dunder_method(function: Any) -> None:
     if is_dunder(getattr(function, "__name__", "")):
         raise Unstorable(f"a file may not name the method {function.__name__}. Wrap it in a function")
-    return "method", _encode_unbound(encoder, function, owner), encoder.encode(owner)
 
 
 def _method_in_c(owner: Any, name: str) -> Any:

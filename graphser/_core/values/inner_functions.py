@@ -4,6 +4,8 @@ Its code is a constant of the code of the function or module that encloses it, w
 there share their qualified name, so the hash picks among them, and also tells when one has been edited.
 """
 
+import builtins
+import dis
 import gc
 import inspect
 import sys
@@ -76,7 +78,17 @@ def find_code(
         has_variables = variables is None or set(variables) == set(code.co_freevars)
         if has_variables and digest in hashed(code, namespace):
             return code, namespace
-    raise Unresolved(f"{name} has changed since it was saved, or its source is missing.")
+    advice = " If another script saved it, pass rename={'__main__': 'that_script'}."
+    raise Unresolved(
+        f"{name} has changed since it was saved, or its source is missing."
+        + (advice if name.startswith("__main__.<") else "")
+    )
+
+
+def absent_globals(code: types.CodeType, namespace: dict[str, Any]) -> list[str]:
+    """List the globals that some code reads and its module lacks, as an imported script may."""
+    names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    return sorted(names - namespace.keys() - vars(builtins).keys())
 
 
 def _candidates(enclosing: Any, name: Name) -> Iterator[FoundCode]:

@@ -21,8 +21,9 @@ from graphser._core.registry import Rules, rules_for
 from graphser._core.state import slots_of, state_with_slots
 from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
+from graphser._core.values.edits import Edits
 from graphser._core.values.encoder import Encoder, Key
-from graphser._core.values.reducing import Reduction, construction_of, own_pickle_methods, reduction_of
+from graphser._core.values.reducing import Reduction, creation_of, own_pickle_methods, reduction_of
 from graphser.errors import FormatError, Unstorable
 from graphser.graph import Name, Term
 from graphser.graph.entries import OBJECT_KINDS, Entry, ObjectEntry, without_defaults
@@ -53,14 +54,18 @@ def encode_any(encoder: Encoder, value: Any) -> Term:
         if (inner := unwrap(value)) is not value:
             return encoder.encode(inner)
 
-    reduction = _reduction(value, rules)
+    reduction = _reduction(value, rules, encoder.edits)
     if isinstance(reduction, str):
         return _encode_global(encoder, value, reduction)
     return encoder.entry(value, functools.partial(_encode_object, reduction=reduction))
 
 
-def _reduction(value: Any, rules: Rules) -> Reduction | str:
-    """Say how a value is rebuilt: as its rules have it, and else as pickle would."""
+def _reduction(value: Any, rules: Rules, edits: Edits) -> Reduction | str:
+    """Say how a value is rebuilt: as its rules have it, and else as pickle would.
+
+    A rule's own reduction comes first, then its constructor call, and then its word that the attributes
+    are to be stored. A `before_save` leaves it to pickle's methods, as long as those give it a dict.
+    """
     cls: Any = type(value)
     if rules.reduce:
         answer = rules.reduce(value)
@@ -69,10 +74,10 @@ def _reduction(value: Any, rules: Rules) -> Reduction | str:
         return _by_attributes(value, functools.partial(cls, **call.kwargs), call.args)
     if rules.replaced_pickling and not own_pickle_methods(cls):
         return _by_attributes(value, _NEW_OBJECT, (cls,))
-    if not (rules.needs_attributes and _is_written_in_python(cls)):
-        return reduction_of(value)
+    if not (rules.needs_attributes and _has_only_attributes(cls)):
+        return reduction_of(value, edits)
     with contextlib.suppress(Unstorable):
-        reduction = reduction_of(value)
+        reduction = reduction_of(value, edits)
         if isinstance(reduction, Reduction) and type(reduction.state) is dict:
             return reduction
     return _by_attributes(value, _NEW_OBJECT, (cls,))
@@ -83,7 +88,7 @@ def _by_attributes(value: Any, builder: Any, args: tuple[Any, ...]) -> Reduction
     return Reduction(builder, args, state_with_slots(value), state_setter=_AS_ATTRIBUTES)
 
 
-def _is_written_in_python(cls: type) -> bool:
+def _has_only_attributes(cls: type) -> bool:
     """Tell whether an instance's attributes and slots are all that there is to it."""
     allocators = [vars(base).get("__new__") for base in cls.__mro__[:-1]]
     return not any(isinstance(allocator, types.BuiltinFunctionType) for allocator in allocators)
@@ -115,8 +120,8 @@ def reduction_entry(encoder: Encoder, value: Any, reduction: Reduction) -> Term:
 
 def _encode_reduction(encoder: Encoder, value: Any, reduction: Reduction) -> Entry:
     """Return the entry that rebuilds a value as a reduction says."""
-    kind, builder, args, keywords = construction_of(reduction)
-    if kind == "object" and _new_needs_arguments(builder) and not _is_written_in_python(builder):
+    kind, builder, args, keywords = creation_of(reduction)
+    if kind == "object" and _new_needs_arguments(builder) and not _has_only_attributes(builder):
         raise Unstorable(f"the __new__ of {builder.__qualname__} takes arguments. Give it a __getnewargs__")
     setter = reduction.state_setter
     if not callable(setter):
@@ -246,7 +251,9 @@ def _fill(decoder: Decoder, entry: ObjectEntry, obj: Any) -> None:
             setter(obj, state)
         else:
             _set_as_attributes(decoder, entry, obj, state)
-    if not isinstance(obj, torch.nn.Module | torch.optim.Optimizer):  # those are nodes
+    if not isinstance(
+        obj, torch.nn.Module | torch.optim.Optimizer | torch.Tensor
+    ):  # those are noted elsewhere
         decoder.objects.append(obj)
 
 
@@ -294,6 +301,10 @@ def _call_setstate(obj: Any, state: Any, *, stock: bool) -> None:
     if stock:
         _check_stored_keys(keys)
     elif isinstance(state, dict):
+        for key in list(_forbidden_keys(keys & state)):
+            # A note for `__setstate__`, such as `__version__`, which the saved object did not have either.
+            if type(state[key]) in ATOMS and not hasattr(type(obj), key):
+                del vars(obj)[key]
         _check_stored_keys(keys & state)
 
 

@@ -1,5 +1,6 @@
-"""Asks an object what pickle would store for it, and leaves the object as it was."""
+"""Asks an object what pickle would store for it."""
 
+import contextlib
 import copyreg
 import functools
 import io
@@ -7,15 +8,15 @@ import pickletools
 import threading
 import types
 import zipfile
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from graphser._core.registry import rules_for
-from graphser._core.state import objects_in, reset_container
+from graphser._core.registry import dotted_name, rules_for
+from graphser._core.state import objects_in
 from graphser._core.trust.table import is_stock_class
+from graphser._core.values.edits import Edits
 from graphser.errors import Unstorable
 
 WITH_ITEMS = dict, list, set  # a module that is one of these too has more to it than its attributes
@@ -29,7 +30,6 @@ _PICKLE_METHODS = (
     "__getstate__",
     "__setstate__",
 )
-_GUARDED_CONTAINERS = dict, OrderedDict, list, set
 
 
 class Reduction(NamedTuple):
@@ -43,7 +43,7 @@ class Reduction(NamedTuple):
     state_setter: Callable[[Any, Any], None] | None = None
 
 
-class Construction(NamedTuple):
+class Creation(NamedTuple):
     """How the object of a `Reduction` is made. The kinds are those of an `ObjectEntry`."""
 
     kind: str
@@ -85,72 +85,44 @@ def own_pickle_methods(cls: type) -> set[str]:
     return found
 
 
-def reduction_of(obj: Any) -> Reduction | str:
+def reduction_of(obj: Any, edits: Edits) -> Reduction | str:
     """Return what pickle would be told of an object: a `Reduction`, or the name of a global."""
     cls: Any = type(obj)
     # On the class, since `portable` puts a `__reduce_ex__` of its own on an instance.
     reduce = copyreg.dispatch_table.get(cls) or (lambda obj: cls.__reduce_ex__(obj, _PROTOCOL))
     if isinstance(obj, functools.partial):
         vars(obj)  # it gives None for its dict until that is first looked at, and the bytes must not vary
-    answer = ask(obj, reduce)
+    answer = ask(obj, reduce, edits)
     if isinstance(answer, str):
         return answer
     if type(answer) is not tuple or not 2 <= len(answer) <= len(Reduction._fields):
-        raise Unstorable(f"the __reduce__ of {_dotted(cls)} gives what pickle would not take either")
+        raise Unstorable(f"the __reduce__ of {dotted_name(cls)} gives what pickle would not take either")
     return Reduction(*answer)
 
 
-def ask(obj: Any, method: Callable[[Any], Any]) -> Any:
+def ask(obj: Any, method: Callable[[Any], Any], edits: Edits) -> Any:
     """Call one of an object's pickle methods. Refuse if it raises, or if its answer holds a pickle."""
     cls = type(obj)
     if id(obj) in _thread.asked:
         raise _AskedAgain
-    is_written_in_python = any(
-        type(getattr(cls, name, None)) is types.FunctionType for name in _PICKLE_METHODS
-    )
-    try:
-        if not is_written_in_python and cls not in copyreg.dispatch_table:
-            return method(obj)
-        answer = _ask_and_undo(obj, method)
-    except _AskedAgain:
-        raise Unstorable(f"a {_dotted(cls)} saves itself with graphser when it is pickled") from None
-    except Exception as error:
-        why = (
-            "" if isinstance(error, TypeError) else f": {error}".rstrip(".")
-        )  # that only says "cannot pickle"
-        raise Unstorable(f"a {_dotted(cls)} has no state that can be stored{why}") from error
-    _refuse_pickles(obj, answer)
-    return answer
-
-
-def _ask_and_undo(obj: Any, method: Callable[[Any], Any]) -> Any:
-    """Call a method that may edit the object, as a `__getstate__` that deletes from `self.__dict__` does.
-
-    Edits to the attributes, and to the containers among them, are undone. The answer gets copies of those.
-    """
-    attributes = getattr(obj, "__dict__", None)
-    containers = [attributes, *attributes.values()] if type(attributes) is dict else []
-    originals = [(each, each.copy()) for each in containers if type(each) in _GUARDED_CONTAINERS]
-    edited = {}
+    methods = [getattr(cls, name, None) for name in _PICKLE_METHODS]
+    runs_python = types.FunctionType in map(type, methods) or cls in copyreg.dispatch_table
     _thread.asked += (id(obj),)
     try:
-        answer = method(obj)
+        with edits.watching(obj) if runs_python else contextlib.nullcontext():
+            answer = method(obj)
+            if runs_python:
+                _refuse_pickles(obj, answer)
+    except Unstorable:
+        raise
+    except _AskedAgain:
+        raise Unstorable(f"a {dotted_name(cls)} saves itself with graphser when it is pickled") from None
+    except Exception as error:
+        only_says_no = isinstance(error, TypeError)  # "cannot pickle"
+        why = "" if only_says_no else f": {error}".rstrip(".")
+        raise Unstorable(f"a {dotted_name(cls)} has no state that can be stored{why}") from error
     finally:
         _thread.asked = _thread.asked[:-1]
-        for container, original in originals:
-            as_left = container.copy()
-            if reset_container(container, original):
-                edited[id(container)] = as_left
-    return _with_copies(answer, edited) if edited else answer
-
-
-def _with_copies(answer: Any, copies: dict[int, Any]) -> Any:
-    """Put copies in place of containers, in an answer's tuples and among the values of its dicts."""
-    answer = copies.get(id(answer), answer)
-    if type(answer) is tuple:
-        return tuple(_with_copies(part, copies) for part in answer)
-    if type(answer) is dict and not copies.keys().isdisjoint(map(id, answer.values())):
-        return {key: copies.get(id(value), value) for key, value in answer.items()}
     return answer
 
 
@@ -164,7 +136,7 @@ def _refuse_pickles(obj: Any, answer: Any) -> None:
         data = buffer.getvalue() if isinstance(buffer, io.BytesIO) else buffer
         if id(buffer) not in held and _is_pickle(data):
             raise Unstorable(
-                f"the state of a {_dotted(type(obj))} holds a pickle or TorchScript, which a file never "
+                f"the state of a {dotted_name(type(obj))} holds a pickle or TorchScript, which a file never "
                 "does. Save its parts instead, or add a rule for it with graphser.rules",
                 skippable=False,
             )
@@ -183,7 +155,7 @@ def _is_pickle(data: bytes | bytearray) -> bool:
     return names_protocol or ("GLOBAL" in opcodes and data.endswith(b"."))
 
 
-def construction_of(reduction: Reduction) -> Construction:
+def creation_of(reduction: Reduction) -> Creation:
     """Express a reduction's call by a class or function that can be named.
 
     copyreg's helpers only call `cls.__new__`, so the class is named in their place. They could make an
@@ -199,22 +171,18 @@ def construction_of(reduction: Reduction) -> Construction:
 
     helpers: Any = copyreg
     if builder is helpers._reconstructor and args[1] is object:  # what `object.__reduce__` gives
-        return Construction("object", args[0], (), {})
+        return Creation("object", args[0], (), {})
     if builder is helpers.__newobj__:
-        return Construction("new" if args[1:] else "object", args[0], args[1:], {})
+        return Creation("new" if args[1:] else "object", args[0], args[1:], {})
     if builder is helpers.__newobj_ex__:
         cls, args, keywords = args
-        return Construction("new" if args or keywords else "object", cls, args, keywords)
+        return Creation("new" if args or keywords else "object", cls, args, keywords)
 
     owner = getattr(builder, "__self__", None)
     if isinstance(builder, types.MethodType):
-        return Construction("call", builder.__func__, (owner, *args), keywords)
+        return Creation("call", builder.__func__, (owner, *args), keywords)
     if isinstance(builder, types.BuiltinMethodType) and isinstance(owner, type):  # a class method in C
         method = vars(owner).get(builder.__name__)
         if isinstance(method, types.ClassMethodDescriptorType):
-            return Construction("call", method, (owner, *args), keywords)
-    return Construction("call", builder, args, keywords)
-
-
-def _dotted(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
+            return Creation("call", method, (owner, *args), keywords)
+    return Creation("call", builder, args, keywords)

@@ -142,8 +142,8 @@ def _encode_pickled(encoder: Encoder, tensor: Tensor) -> tuple[tuple[Term, ...],
     if not methods and not slots_of(cls):
         return (), None
     try:
-        reduction = reduction_of(tensor) if "__reduce_ex__" in methods else None
-        state = None if isinstance(reduction, Reduction) else ask(tensor, cls.__getstate__)
+        reduction = reduction_of(tensor, encoder.edits) if "__reduce_ex__" in methods else None
+        state = None if isinstance(reduction, Reduction) else ask(tensor, cls.__getstate__, encoder.edits)
     except Unstorable:
         return (), None
     if isinstance(reduction, Reduction):
@@ -167,9 +167,8 @@ def decode_unusual(decoder: Decoder, *fields: Term) -> Tensor:
         tensor._backward_hooks = decoder.decode(entry.backward_hooks)
     if entry.accumulate_hooks is not None:
         tensor._post_accumulate_grad_hooks = decoder.decode(entry.accumulate_hooks)
-    if entry.reduction is None:  # which has noted the tensor itself
-        decoder.objects.append(tensor)
-    if entry.data[0] == "wrapper" or entry.reduction is not None:
+    decoder.objects.append(tensor)
+    if entry.data[0] == "wrapper":
         return decoder.replace(_converted_by_class(tensor, decoder.tensors.placement.dtype))
     return tensor
 
@@ -193,6 +192,14 @@ def _make_tensor(decoder: Decoder, entry: TensorEntry) -> Tensor:
         tensor = decoder.decode(entry.reduction)
         if not isinstance(tensor, Tensor):
             raise FormatError(f"The file rebuilds a {type(tensor).__name__} in place of a tensor.")
+        placement = decoder.tensors.placement
+        if placement.moves and entry.data[0] != "wrapper":
+            dtype = placement.dtype if tensor.is_floating_point() else None
+            with _as_plain_tensor():
+                moved = Tensor.detach(tensor).to(placement.device, dtype)
+            attributes = vars(tensor)
+            tensor = Tensor._make_subclass(type(tensor), moved)
+            vars(tensor).update(attributes)
         return tensor.requires_grad_(entry.requires_grad) if tensor.is_leaf else tensor
     cls = Tensor if entry.cls is None else decoder.names.resolve(entry.cls)
     if not (isinstance(cls, type) and issubclass(cls, Tensor)):

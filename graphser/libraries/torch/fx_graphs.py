@@ -6,6 +6,7 @@ load both call it. Whatever the code calls is in the file as a function, and so 
 """
 
 import enum
+import inspect
 import operator
 import pkgutil
 import re
@@ -20,16 +21,15 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from graphser._core import check_expansion_limit, name_of
+from graphser._core import OPERATOR_CLASSES, check_expansion_limit, name_of
 from graphser.graph.terms import ATOMS, is_dunder
 from graphser.libraries.torch.tensor_attributes import TENSOR_ATTRIBUTES
 
 _LITERALS = {*ATOMS, bytes, complex, range, types.EllipsisType}
 _LITERALS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
-_OPERATORS = torch._ops.OpOverloadPacket, torch._ops.OpOverload
 _CLASSES_WITH_METHODS = Tensor, dict, list, tuple, torch.Size
 _RESULT_FIELDS = {"values", "indices"}  # of what `torch.max`, `torch.sort` and `torch.topk` return
-_PATH_PART = re.compile(r"[^\"\\\s]+")  # one that is no identifier is pasted between double quotes
+_PATH_PART = re.compile(r"[^\"\\]+")  # one that is no identifier is pasted between double quotes
 
 
 class Unsafe(Exception):
@@ -83,6 +83,10 @@ def _stored_node(node: fx.Node) -> StoredNode:
     args, kwargs = _mapped((node.args, node.kwargs), _as_stored)
     name_in_code = node.target if isinstance(node.target, str) and op != "output" else None
     function: Any = node.target if op == "call_function" else None
+    if op == "call_method" and is_dunder(str(name_in_code)):
+        op = "call_function"
+        function, args = _as_operator(str(name_in_code), args)
+        name_in_code = None
     if function is operator.getitem:
         op = "item"
         function = None
@@ -95,6 +99,16 @@ def _stored_node(node: fx.Node) -> StoredNode:
     annotation = node.type if _is_plain_annotation(node.type) else None
     is_wrapped = bool(node.meta.get("is_wrapped"))
     return StoredNode(node.name, op, name_in_code, function, args, kwargs, annotation, is_wrapped)
+
+
+def _as_operator(method: str, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """Express by an operator a call such as `table.__getitem__(x)`, which tracing a constant gives."""
+    reflected = method.replace("__r", "__", 1)
+    if inspect.isbuiltin(function := getattr(operator, method, None)):
+        return function, args
+    if inspect.isbuiltin(function := getattr(operator, reflected, None)):
+        return function, args[::-1]
+    raise Unsafe(f"it calls the method {method!r}, which cannot stand in code")
 
 
 def _as_stored(argument: Any) -> Any:
@@ -186,7 +200,7 @@ def _check_target(node: StoredNode, module: nn.Module) -> None:
 def _check_function(node: StoredNode) -> None:
     """torch spells a function by its `__name__` and `__module__`. Those must lead to that very function."""
     function = node.function
-    if isinstance(function, _OPERATORS):
+    if isinstance(function, OPERATOR_CLASSES):
         return
     if not callable(function) or not name_of(function):
         raise Unsafe(f"its node {node.name!r} calls something without a name. Use a function made with def")
@@ -209,7 +223,7 @@ def _check_arguments(node: StoredNode, earlier: set[str]) -> None:
         elif isinstance(argument, enum.Enum):
             _identifier(argument.name)
         elif not (
-            type(argument) in _LITERALS or isinstance(argument, _OPERATORS) or _is_named_tuple(argument)
+            type(argument) in _LITERALS or isinstance(argument, OPERATOR_CLASSES) or _is_named_tuple(argument)
         ):
             raise Unsafe(f"its node {node.name!r} has a {type(argument).__name__} as an argument")
         return argument

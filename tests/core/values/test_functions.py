@@ -3,6 +3,7 @@
 import functools
 import inspect
 import textwrap
+import threading  # noqa: F401  (for the classes that a test defines from text)
 
 import pytest
 import torch
@@ -107,6 +108,8 @@ def test_a_lambda_at_the_top_level_of_a_script(tmp_path):
     script.write_text(SCRIPT)
     python(script, "save", cwd=tmp_path)
     assert python(script, "load", cwd=tmp_path).stdout == "1.5 [0, 1, 2]\n"
+    script.write_text(SCRIPT.replace("WARM_UP = 4", ""))
+    assert "does not have: WARM_UP" in python(script, "load", cwd=tmp_path, check=False).stderr
     script.write_text(SCRIPT.replace("gain * step", "gain + step"))
     failed = python(script, "load", cwd=tmp_path, check=False)
     assert "__main__.<lambda> has changed since it was saved" in failed.stderr
@@ -158,6 +161,31 @@ def test_a_model_whose_cell_was_run_again():
         "same True 0.75 []",
         "changed True -0.75 ['__main__.Net has been defined again, wit']",
     ]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("torch.tensor(2.0)", "torch.tensor(3.0)"),
+        ("torch.nn.LeakyReLU(0.1)", "torch.nn.LeakyReLU(0.5)"),
+        ("{1, 2}", "{1, 3}"),
+        ("lambda self, gain=1: gain", "lambda self, gain=2: gain"),
+        ("torch.autocast('cpu', enabled=True)(print)", "torch.autocast('cpu', enabled=False)(print)"),
+    ],
+)
+def test_a_value_in_the_body_of_a_class_counts_as_its_code(before, after, monkeypatch, recwarn):
+    def define(value):
+        monkeypatch.setitem(globals(), "Again", None)
+        exec(f"class Again(nn.Module):\n    lock = threading.Lock()\n    value = {value}", globals())
+        return globals()["Again"]
+
+    model = define(before)()
+    define(before)
+    graphser.dumps(model)
+    assert not recwarn
+    define(after)
+    with pytest.warns(UserWarning, match="defined again"):
+        graphser.dumps(model)
 
 
 class Replaced(nn.Identity):

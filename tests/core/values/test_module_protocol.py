@@ -1,10 +1,13 @@
 """A module's, an optimizer's or a tensor's own pickle methods are obeyed, and a save leaves it unchanged."""
 
+import copy
 import copyreg
 import io
 import pickle
 import threading
+import types
 import warnings
+from functools import partial
 
 import gpytorch
 import pytest
@@ -258,6 +261,93 @@ def test_what_getstate_leaves_out_is_left_out_of_the_file_and_not_of_the_model()
     assert loaded.history == [] and list(graph_of(model).nodes) == ["", "fc"]
 
 
+def double_gradient(gradient):
+    return 2 * gradient
+
+
+class Rehooking(nn.Module):
+    """Pickle drops a tensor's hooks, and this class drops its layer's, so it registers both again."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(2, 2)
+        self.helper = types.SimpleNamespace(nested={"lock": threading.Lock()})
+        self.add_hooks()
+
+    def add_hooks(self):
+        self.handle = self.fc.register_forward_hook(double)
+        self.fc.weight.register_hook(double_gradient)
+
+    def forward(self, x):
+        return self.fc(x)
+
+    def __getstate__(self):
+        self.handle.remove()
+        self.helper.nested.clear()
+        self.eval()
+        return vars(self)
+
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        self.add_hooks()
+
+
+def test_edits_further_in_are_stored_and_undone_and_no_hook_is_doubled():
+    model = Rehooking()
+    loaded = trusting_roundtrip(trusting_roundtrip(model))
+    assert model.fc.training and "lock" in model.helper.nested
+    assert not loaded.fc.training and loaded.helper.nested == {}
+    assert trained(loaded, sgd(loaded)) == trained(model, sgd(model))
+
+
+class Halving(nn.Linear):
+    def __getstate__(self):
+        return vars(self.half())
+
+
+class Copying(nn.Linear):
+    def __getstate__(self):
+        return copy.deepcopy(vars(self))
+
+
+class Forgetful(nn.Linear):
+    def __reduce__(self):
+        return Forgetful, (2, 2)
+
+
+@pytest.mark.parametrize("make", [ByWeights, *(partial(cls, 2, 2) for cls in (Halving, Copying, Forgetful))])
+def test_methods_that_lose_what_a_model_computes_with_do_not_lose_it_here(make):
+    model = make().double().eval()
+    next(model.parameters()).requires_grad_(False)
+    loaded = trusting_roundtrip({"model": model, "optimizer": sgd(model)})
+    assert not any(layer.training for layer in loaded["model"].modules())
+    assert {each.dtype for each in model.parameters()} == {torch.float64}
+    assert_same(list(loaded["model"].parameters()), list(model.parameters()))
+    assert list(map(id, loaded["optimizer"].param_groups[0]["params"])) == list(
+        map(id, loaded["model"].parameters())
+    )
+
+
+class Noting(nn.Linear):
+    def __getstate__(self):
+        return vars(self) | {"__version__": 2}
+
+
+class Rebuilding:
+    def __reduce__(self):
+        return make_mixed, ()
+
+
+def make_mixed():
+    return type("Mixed", (Rebuilding, nn.Identity), {})()
+
+
+def test_a_version_in_the_state_and_a_class_made_at_run_time_load():
+    noting = Noting(2, 2)
+    assert_same(trusting_roundtrip(noting), noting)
+    assert type(trusting_roundtrip(make_mixed())).__name__ == "Mixed"
+
+
 def test_new_gets_its_arguments():
     module = Keyworded(2, 2, gain=1)
     assert trusting_roundtrip(module).made_with == pickled(module).made_with == 2
@@ -349,13 +439,21 @@ class Counting(torch.optim.SGD):
     def __setstate__(self, state):
         super().__setstate__(state)
         self.restored = getattr(self, "restored", 0) + 1
+        self.register_step_post_hook(count_step)
+
+
+def count_step(optimizer, args, kwargs):
+    optimizer.steps = getattr(optimizer, "steps", 0) + 1
 
 
 def test_an_optimizer_gets_its_setstate_and_keeps_the_attributes_that_torch_would_drop():
     optimizer = Counting(nn.Linear(2, 2).parameters(), lr=0.1)
+    optimizer.register_step_post_hook(count_step)
     optimizer.note = "kept"
+    optimizer.lock = threading.Lock()
     loaded = trusting_roundtrip(optimizer)
-    assert (loaded.restored, loaded.note) == (1, "kept")
+    loaded.step()
+    assert (loaded.restored, loaded.note, loaded.steps, hasattr(loaded, "lock")) == (1, "kept", 1, False)
 
 
 # Tables.
@@ -450,6 +548,7 @@ def test_a_tensors_own_methods(cls):
     loaded = trusting_roundtrip([tensor])[0]
     assert (type(loaded), loaded.unit, loaded.tolist()) == (cls, pickled(tensor).unit, X.tolist())
     assert (tensor.unit, loaded.unit) == ("m", "M")
+    assert trusting_roundtrip([tensor], dtype="float64")[0].dtype == torch.float64
 
 
 def test_a_wrapper_around_other_tensors():

@@ -343,7 +343,17 @@ def test_skip_is_not_advised_where_it_would_not_give_a_working_model():
     scripted.lock = threading.Lock()
     in_mid_epoch = {"batches": iter(torch.utils.data.DataLoader(range(4)))}
     beside_weights = {"parts": [nn.Linear(2, 2), threading.Lock()]}
-    assert [advice(each) for each in (hooked, scripted, in_mid_epoch, beside_weights)] == [None] * 4
+    in_a_queue = {"parts": collections.deque([torch.ones(1), threading.Lock()])}
+    function = {"forward": eval("lambda x: x")}
+    needed_by_setstate = {"layer": Layer()}
+    needed_by_setstate["layer"].lock = threading.Lock()
+    saved = hooked, scripted, in_mid_epoch, beside_weights, in_a_queue, function, needed_by_setstate
+    assert [advice(each) for each in saved] == [None] * len(saved)
+
+
+def test_the_advice_does_not_read_a_key_as_a_glob():
+    saved = {"*": threading.Lock(), "kept": 1}
+    assert graphser.loads(graphser.dumps(saved, skip=advice(saved))) == {"kept": 1}
 
 
 # Memory.

@@ -9,6 +9,8 @@ it must not touch files or the network, import, compile or unpickle.
 from collections.abc import Iterable
 from pathlib import Path
 
+from graphser._core.registry import dotted_name
+
 _LINES = [
     words
     for path in Path(__file__).parent.glob("*.txt")
@@ -21,7 +23,7 @@ CALLABLE_NAMES = frozenset(words[0] for words in _LINES if words[1:] == ["call"]
 
 def is_stock_class(cls: type) -> bool:
     """Tell whether a class is in the default table."""
-    return f"{cls.__module__}.{cls.__qualname__}" in TRUSTED_NAMES
+    return dotted_name(cls) in TRUSTED_NAMES
 
 
 def untrusted(names: Iterable[str], called: Iterable[str]) -> list[str]:
