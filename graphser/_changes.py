@@ -63,11 +63,12 @@ def _named_from(root_node: str, restored: Restored) -> Restored:
 
 def as_restored(obj: Any) -> Restored:
     """Describe a live object as a load would have, with its modules and optimizers under the same names."""
-    walker = Walker(live=True, lenient=True)
+    walker = Walker(live=True, lenient=True, by_attributes=True)
     graph = walker.walk(obj)
     tops = {name: walker.objects[name] for name in outermost(graph)}
-    # An optimizer inside another object, as in Pyro, is that object's to manage, unless it is a scheduler.
-    given = {id(each) for item in objects_in(obj) for each in (item, getattr(item, "optimizer", None))}
+    # An optimizer inside a further object, as in Pyro, is that object's to manage, unless it is a scheduler.
+    items = objects_in([obj, getattr(obj, "__dict__", None)])
+    given = {id(each) for item in items for each in (item, getattr(item, "optimizer", None))}
     ours = {name: top for name, top in tops.items() if isinstance(top, nn.Module) or id(top) in given}
     return Restored(root=obj, tops=ours, prefix="", saved_parameters={})
 

@@ -1,5 +1,6 @@
 """`Checkpoints`: the files of one training run, of which the newest and the best are kept."""
 
+import itertools
 import math
 import operator
 import os
@@ -15,10 +16,13 @@ import torch
 
 from graphser import api
 from graphser._core import (
+    FileKind,
     absolute_location,
     collector_paused,
     graph_to_save,
     is_url,
+    kind_of_file,
+    open_file,
     open_graph,
     save_in_order,
     store_graph,
@@ -85,6 +89,7 @@ class Checkpoints:
         self.monitor = monitor
         self.mode = mode
         self.background = background
+        self._verified: dict[Path, object] = {}  # only spares reading a file again
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -195,6 +200,7 @@ class Checkpoints:
                 f"{str(path)!r} is no checkpoint of this run, so it is not replaced. Move it away."
             )
         store_graph(graph, path, durable=True, storage_options=None)
+        self._verified[path] = _stamp(path)
         for stale in [*self._surplus(step), *unfinished_files(self.folder, _NAME)]:
             try:
                 stale.unlink(missing_ok=True)
@@ -204,16 +210,28 @@ class Checkpoints:
     def _surplus(self, step: int) -> list[Path]:
         """List the checkpoints that are no longer needed, now that the one of this step is written."""
         files = list(self._files(lambda error: None))
-        # A damaged file that `resume` has passed over must not take the place of a good one.
-        later = [file for file in files if file.step > step and _damage(file) is None]
+        # A damaged file must not take the place of a good one.
+        later = [file for file in files if file.step > step and self._is_whole(file)]
         if later:
             warn(
                 f"{str(later[0].path)!r} has a higher step than {step}, so resume() will load that. "
                 "To start again from here, delete the later checkpoints or use another folder."
             )
         candidates = later + [file for file in files if file.step <= step]
-        kept = [*candidates[: self.keep], *self._best_first(candidates)[:1]]
+        if self.keep is None or len(candidates) <= self.keep:
+            return []
+        newest = itertools.islice(filter(self._is_whole, candidates), self.keep)
+        best = itertools.islice(filter(self._is_whole, self._best_first(candidates)), 1)
+        kept = [*newest, *best]
         return [file.path for file in candidates if file not in kept and file.step != step]
+
+    def _is_whole(self, file: _File) -> bool:
+        """Verify a file, unless this object has written or verified it and it has not been changed since."""
+        stamp = _stamp(file.path)
+        if self._verified.get(file.path) != stamp and _damage(file) is not None:
+            return False
+        self._verified[file.path] = stamp
+        return True
 
     def _files(self, on_damage: Callable[[FormatError], None]) -> Iterable[_File]:
         """Yield the checkpoints from the highest step down, reading each header when it is its turn."""
@@ -258,8 +276,17 @@ def _is_foreign(path: Path, step: int) -> bool:
     """Tell whether someone else has saved a model under the name of a checkpoint."""
     try:
         return not _is_of_step(api.inspect(path).metadata, step)
-    except FormatError:  # there is none, or it is damaged
-        return False
+    except FormatError:  # there is none, it is damaged, or it is another tool's
+        if not path.is_file():
+            return False
+        with open_file(path) as opened:
+            return kind_of_file(opened.peek()) in (FileKind.SAFETENSORS, FileKind.TORCH)
+
+
+def _stamp(path: Path) -> object:
+    """Return what changes when a file is written to."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def _damage(file: _File) -> FormatError | None:

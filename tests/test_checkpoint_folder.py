@@ -195,3 +195,18 @@ def test_a_kill_at_any_line_leaves_a_run_that_resumes(tmp_path):
         print(sorted(seen))
     """
     assert run_code(code, cwd=tmp_path).splitlines() == ["[1, 2]", "[1, 2]"]
+
+
+def test_a_damaged_file_does_not_take_the_place_of_a_good_one(tmp_path):
+    checkpoints = graphser.Checkpoints(tmp_path, keep=1, monitor="loss")
+    first = checkpoints.save(torch.ones(64), 1, {"loss": 0.1})
+    second = checkpoints.save(torch.ones(64), 2, {"loss": 0.2})
+    first.write_bytes(first.read_bytes()[:-1] + b"!")
+    third = checkpoints.save(torch.ones(64), 3, {"loss": 0.9})
+    assert sorted(tmp_path.iterdir()) == [second, third] and checkpoints.best == second
+
+
+def test_another_tools_file_under_a_checkpoints_name_is_not_replaced(tmp_path):
+    torch.save({"weight": torch.ones(1)}, tmp_path / "step-00000002.gser")
+    with pytest.raises(graphser.SaveError, match="no checkpoint of this run"):
+        graphser.Checkpoints(tmp_path).save(torch.ones(1), 2)

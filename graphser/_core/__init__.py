@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from graphser._core.calls import argument_value, replace_arguments
+    from graphser._core.capture.live_state_dict import live_state_dict
     from graphser._core.capture.recording import recorded_call, set_call
     from graphser._core.capture.replacing import ReplacingWalker
-    from graphser._core.capture.state_dicts import StateDictWalker, live_state_dict, overrides_any
+    from graphser._core.capture.state_dicts import StateDictWalker, overrides_any
     from graphser._core.capture.walker import Walker
     from graphser._core.capture.watching import record_always, recording_paused, watching
     from graphser._core.collector import collector_paused
@@ -89,9 +90,10 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "calls": ["argument_value", "replace_arguments"],
+    "capture.live_state_dict": ["live_state_dict"],
     "capture.recording": ["recorded_call", "set_call"],
     "capture.replacing": ["ReplacingWalker"],
-    "capture.state_dicts": ["StateDictWalker", "live_state_dict", "overrides_any"],
+    "capture.state_dicts": ["StateDictWalker", "overrides_any"],
     "capture.walker": ["Walker"],
     "capture.watching": ["record_always", "recording_paused", "watching"],
     "collector": ["collector_paused"],

@@ -1,4 +1,9 @@
-"""Finds the state dict in a checkpoint, which may hold several beside optimizers and counters."""
+"""Finds the state dict in a checkpoint, which may hold several beside optimizers and counters.
+
+A *candidate* is a module with weights, or a dict with a model's tensors, at any depth. If there is one, it
+is meant. Of several, one under usual names such as "state_dict" is, unless another has keys of the same
+model. Anything else is an error that lists them.
+"""
 
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -51,6 +56,8 @@ def find_weights(contents: Contents, only: Hashable | None = None) -> Weights:
 
     root = _Branch("", contents.root, contents.entries)
     branch, submodule = _follow(root, join_path(only))
+    if not submodule and only is not None and _has_weights_among_others(branch):
+        return Weights.of_dict(branch.entries, branch.stored)
     if not submodule:
         return _weights_in(contents, branch)
     candidates = _candidates(branch)
@@ -127,6 +134,8 @@ def _candidates(top: _Branch) -> dict[str, Weights]:
         elif _is_state_dict(branch.entries):
             found[branch.path] = Weights.of_dict(branch.entries, branch.stored)
         elif "param_groups" not in branch.entries:  # which the state of an optimizer has
+            if _has_weights_among_others(branch):
+                found[branch.path] = Weights.of_dict(branch.entries, branch.stored)
             pending += branch.branches(opened)
     found = {path: weights for path, weights in found.items() if weights.values}
     if not found and any(_is_name(key) and stored.tensor for key, stored in top.entries.items()):
@@ -146,9 +155,19 @@ def _is_state_dict(entries: dict[Any, Stored]) -> bool:
     return len(others) < len(entries) and all("." in key or key == "_extra_state" for key in others)
 
 
+def _has_weights_among_others(branch: _Branch) -> bool:
+    """Tell a state dict to which a counter or the like was added from a checkpoint with a loose tensor."""
+    keys = [key for key, stored in branch.entries.items() if _is_name(key) and stored.tensor]
+    return any("." in key for key in keys) or bool(keys and branch.path and _is_usual(branch.path))
+
+
+def _is_usual(path: str) -> bool:
+    return not path or _USUAL_KEYS.issuperset(path.split("."))
+
+
 def _choose(contents: Contents, candidates: dict[str, Weights]) -> Weights:
     """Take the one candidate, or that with a usual name if no other has weights for the same model."""
-    usual = [path for path in candidates if _USUAL_KEYS.intersection(path.split("."))]
+    usual = list(filter(_is_usual, candidates))
     chosen = candidates[(usual or list(candidates))[0]]
     keys = set(chosen.unwrapped().values)
     for path, other in candidates.items():

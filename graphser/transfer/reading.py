@@ -47,8 +47,6 @@ def state_dict(source: Location | Graph, *, only: Hashable | None = None) -> dic
                 result[key] = tensors[key] if key in tensors else stored.read()
             except Unreadable as reason:
                 warn(f"{key!r} is left out: it is {reason}. Use graphser.load.")
-    if weights.metadata:
-        vars(result)["_metadata"] = (
-            weights.metadata
-        )  # by which `load_state_dict` tells an old layout from a new
+    if weights.metadata:  # by which `load_state_dict` tells an old layout from a new
+        vars(result)["_metadata"] = weights.metadata
     return result

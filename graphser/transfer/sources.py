@@ -33,8 +33,12 @@ from graphser.transfer.stored import Stored
 _FOLDER_GLOBS = (
     "model.safetensors",
     "model.safetensors.index.json",
-    "*model.safetensors",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "*pytorch_model.safetensors",
     "*.safetensors.index*.json",
+    "*pytorch_model.bin",
+    "*model.safetensors",
     "*model.bin",
     "*.bin.index*.json",
     "*.safetensors",
@@ -142,6 +146,7 @@ def _load_weights_only(opened: OpenFile) -> Any:
         with warnings.catch_warnings():
             # torch warns that it is going to load TorchScript, just before it refuses to.
             warnings.filterwarnings("ignore", ".*TorchScript")
+            warnings.filterwarnings("ignore", "Detected pickle protocol")
             return torch.load(file, map_location="cpu", weights_only=True, mmap=can_map)
     except Exception as error:
         # torch's own message advises to switch weights_only off, so it is not chained.
@@ -163,6 +168,11 @@ def _explain_refusal(label: str, error: Exception) -> FormatError:
         return FormatError(
             f"{label} is TorchScript, which is code. If you trust the file, convert its weights once: "
             'graphser.save(torch.jit.load(path).state_dict(), "weights.gser").'
+        )
+    if "Unsupported operand" in text:
+        return FormatError(
+            f"{label} is a pickle of a newer protocol than weights_only=True reads, or is damaged. "
+            f"{how_to_convert}"
         )
     reason = text.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
     return FormatError(

@@ -34,6 +34,7 @@ class Stored(NamedTuple):
 
     @property
     def is_module(self) -> bool:
+        """Whether it is a node other than an optimizer. Its class cannot be asked, since that takes trust."""
         is_node = type(self.term) is NodePointer
         return is_node and "param_groups" not in self.graph.nodes[self.term.target_id].attributes
 

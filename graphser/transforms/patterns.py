@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from graphser._core import join_path
 from graphser.errors import RestoreError, suggest
 
 Member = nn.Module | nn.Parameter
@@ -157,9 +158,9 @@ class Index:
             for key, parameter in module._parameters.items():
                 if parameter is None:
                     continue
-                self.named[_child_name(name, key)] = parameter
+                self.named[join_path(name, key)] = parameter
                 if key.startswith("raw_") and _is_gpytorch_module(module):
-                    self._real_names[_child_name(name, key.removeprefix("raw_"))] = _child_name(name, key)
+                    self._real_names[join_path(name, key.removeprefix("raw_"))] = join_path(name, key)
             if path_count > _MAX_PATHS_PER_MODULE:
                 continue
             ancestor_ids |= {id(module)}
@@ -167,12 +168,7 @@ class Index:
                 # A reference back to an ancestor closes a cycle, and does not count as a name.
                 if child is not None and id(child) not in ancestor_ids:
                     self.parents.setdefault(id(child), module)
-                    stack.append(_Visit(_child_name(name, key), child, ancestor_ids))
-
-
-def _child_name(parent_name: str, key: object) -> str:
-    """Join a name and a key with a dot. The root's name is empty, and takes no dot."""
-    return f"{parent_name}.{key}" if parent_name else str(key)
+                    stack.append(_Visit(join_path(name, key), child, ancestor_ids))
 
 
 def _is_gpytorch_module(module: nn.Module) -> bool:
@@ -198,4 +194,4 @@ def _container_items(value: Any, name: str, depth: int = 0) -> Iterator[tuple[st
         items = value.items() if isinstance(value, dict) else enumerate(value)
         for key, item in items:
             if isinstance(item, nn.Module | nn.Parameter | dict | list | tuple):
-                yield from _container_items(item, _child_name(name, key), depth + 1)
+                yield from _container_items(item, join_path(name, key), depth + 1)

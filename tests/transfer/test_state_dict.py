@@ -288,3 +288,63 @@ def test_forged_graphs_end_in_an_error():
         )
     with pytest.raises(FormatError, match="keys of this state dict"):
         graphser.state_dict(graph, only="59")
+
+
+def to_half(module, state, prefix, metadata):
+    for tensor in state.values():
+        tensor.data = tensor.data.half()
+
+
+class Merging(nn.Linear):
+    """Its `state_dict()` changes it, as that of some adapters does."""
+
+    def state_dict(self, *args, **kwargs):
+        self.eval()
+        self.weight.data += self.bias.data
+        return super().state_dict(*args, **kwargs)
+
+
+def test_a_state_dict_with_side_effects_changes_neither_the_model_nor_the_file(tmp_path):
+    hooked = nn.Linear(2, 2)
+    hooked.register_state_dict_post_hook(to_half)
+    models = nn.ModuleList([hooked, Merging(2, 2)])
+    before = [each.clone() for each in models.parameters()]
+    graphser.save(models, tmp_path / "models.gser")
+    for each in (models, graphser.load(tmp_path / "models.gser", trust=[Merging, to_half])):
+        torch.testing.assert_close(list(each.parameters()), before, rtol=0, atol=0)
+        assert each[1].training
+    assert graphser.state_dict(tmp_path / "models.gser", only="0")["weight"].dtype == torch.float16
+
+
+OURS = {"fc.weight": torch.ones(1), "fc.bias": torch.ones(1)}
+AVERAGED = {"fc.weight": torch.zeros(1), "fc.bias": torch.zeros(1)}
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "name"),
+    [({"state_dict": OURS | {"epoch": 3}, "ema": AVERAGED}, "state_dict"), (OURS | {"ema": AVERAGED}, "")],
+)
+def test_weights_beside_a_counter_are_not_passed_over_for_others(checkpoint, name, tmp_path):
+    torch.save(checkpoint, tmp_path / "old.pt")
+    with pytest.raises(graphser.RestoreError, match="several sets of weights"):
+        graphser.state_dict(tmp_path / "old.pt")
+    assert graphser.state_dict(tmp_path / "old.pt", only=name)["fc.weight"] == 1
+
+
+@pytest.mark.parametrize(
+    "checkpoint",
+    [
+        {"model": OURS | {"version": 2}, "rng": {"torch": torch.ones(1)}},
+        {"model": OURS | {"mask_values": [0, 1]}, "epoch": 1},
+        OURS | {"extra": {"x": torch.ones(1)}},
+    ],
+)
+def test_weights_are_found_beside_other_values(checkpoint, tmp_path):
+    torch.save(checkpoint, tmp_path / "old.pt")
+    assert graphser.state_dict(tmp_path / "old.pt")["fc.weight"] == 1
+
+
+def test_a_folder_gives_its_standard_file_before_any_other(tmp_path):
+    torch.save(OURS, tmp_path / "pytorch_model.bin")
+    graphser.save(AVERAGED, tmp_path / "ema_model.safetensors")
+    assert graphser.state_dict(tmp_path)["fc.weight"] == 1

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import sys
+import types
 
 import gpytorch
 import pytest
@@ -207,3 +208,10 @@ def test_names_start_from_the_node():
 
 def test_a_key_wins_over_a_node():
     assert roundtrip({"model": network(), "model.0": 7}, only="model.0") == 7
+
+
+def test_an_optimizer_among_the_attributes_of_the_given_object_is_kept_in_step():
+    model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2))
+    run = types.SimpleNamespace(model=model, optimizer=torch.optim.Adam(model[1].parameters()))
+    graphser.apply(run, unlock=True)
+    assert sum(len(group["params"]) for group in run.optimizer.param_groups) == 4

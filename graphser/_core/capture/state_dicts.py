@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from graphser._core.capture.copies import Copies
+from graphser._core.capture.live_state_dict import state_dict_without_effects
 from graphser._core.capture.node_state import gives_own_state
 from graphser._core.capture.walker import Walker
 from graphser._core.state import TABLES, descendants, join_path, own_tensors
@@ -27,15 +28,6 @@ from graphser.graph.state_dicts import StateDict, state_dict_of
 
 _METHODS = "state_dict", "_save_to_state_dict", "get_extra_state"
 _ATTRIBUTES = frozenset({*_METHODS, "_state_dict_hooks", "_state_dict_pre_hooks"})
-
-
-def live_state_dict(module: nn.Module) -> Mapping[str, Any]:
-    """Call `state_dict()`, if possible so that it gives the parameters themselves and not detached views."""
-    with torch.no_grad():
-        try:
-            return module.state_dict(keep_vars=True)
-        except Exception:  # an override may not take the argument, and a hook may not expect parameters
-            return module.state_dict()
 
 
 def overrides_any(cls: type, methods: tuple[str, ...]) -> bool:
@@ -123,7 +115,7 @@ class StateDictWalker(Walker):
         """Store a module's `state_dict()`, unless the graph tells it already."""
         try:
             implied = state_dict_of(self, name).terms
-            live = live_state_dict(self.objects[name])
+            live = state_dict_without_effects(self.objects[name])
             items = self._without_skipped(name, live)
         except Exception:  # a model whose `state_dict()` fails can still be saved, and its members stand in
             return
@@ -141,7 +133,7 @@ class StateDictWalker(Walker):
                 unstored.append(key)
         is_implied = has_same_keys and all(self._is_same(terms[key], implied[key]) for key in terms)
         if not is_implied:
-            self.state_dicts[name] = StateDict(terms, tuple(unstored), _versions_in(live))
+            self.state_dicts[name] = StateDict(terms, tuple(unstored), _metadata_of(live))
 
     def _is_same(self, first: Term, second: Term) -> bool:
         first = owned(self._graph, first)
@@ -201,7 +193,7 @@ class StateDictWalker(Walker):
             self._refused.append(reason)
 
 
-def _versions_in(live: Mapping[str, Any]) -> dict[str, Any]:
+def _metadata_of(live: Mapping[str, Any]) -> dict[str, Any]:
     """Return the `_metadata` of a state dict, unless a hook has put more than plain data into it."""
     try:
         metadata = plain_metadata(getattr(live, "_metadata", None))

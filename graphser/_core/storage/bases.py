@@ -1,7 +1,8 @@
 """A file that is saved against a base: it stores some of its blocks, and borrows the others from the base.
 
 Blocks are matched by their size and checksums, never by name. So the base may be any file that has the same
-bytes, and one that lacks them is found out from its header, even where `mmap` verifies no data.
+bytes, and one that lacks them is found out from its header. What is borrowed is verified even under `mmap`,
+since a base is another file, which may have changed.
 """
 
 import functools
@@ -100,7 +101,7 @@ class BorrowingSource(Source):
         except FormatError as error:
             raise FormatError(
                 f"{self._label} holds only what its base {self.loans.base_name!r} lacks. {error} "
-                "Put the base beside the file, or pass base= with its path."
+                "Put the base beside the file, or pass base= to load or inspect."
             ) from error.__cause__
 
     @functools.cached_property
@@ -112,7 +113,7 @@ class BorrowingSource(Source):
             if (block.nbytes, checksums) not in lenders:
                 raise FormatError(
                     f"{self._label} was saved against another base: {self.base.label} has changed, and lacks "
-                    f"the values of {block.key!r}. Put the original back, or pass base= with its path."
+                    f"the values of {block.key!r}. Put the original back, or pass base= to load or inspect."
                 )
             indices[index] = lenders[block.nbytes, checksums]
         if self.loans.nbytes > _allowance(self.base.graph):
@@ -142,6 +143,7 @@ class BorrowingSource(Source):
     def map(self, indices: list[int]) -> dict[int, Mapped] | None:
         first, *later = self._batches(indices) or [{}]
         own = {self._own_indices[index]: index for index in indices if index in self._own_indices}
+        self.base.graph.source.verify(first)
         mapped = {}
         for source, wanted in ((self._own, own), (self.base.graph.source, first)):
             places = source.map(list(wanted))

@@ -92,11 +92,14 @@ def _borrow_from_base(
     if not loans:
         warn(f"The base {opened.label} has none of these tensors, so the file is whole.")
         return None
+    if isinstance(target, str | os.PathLike) and file_name(absolute_location(target)) == name:
+        warn(f"The file and its base are both named {name!r}, so a load will always need base=.")
     return Loans(name, loans)
 
 
 def _refuse_to_overwrite(base: str | None, target: Any) -> None:
-    if isinstance(target, str | os.PathLike) and is_same_file(base, absolute_location(target)):
+    path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
+    if isinstance(path, str | os.PathLike) and is_same_file(base, absolute_location(path)):
         raise SaveError(
             f"Cannot write {_label(target)}: it is the base of what is being saved. Give another name."
         )

@@ -218,3 +218,18 @@ def test_the_bytes_of_the_base_count_towards_the_limits(tuned, monkeypatch):
             "tuned.gser", override={"wrapped.0.0": {"bias": False}, "head": {"out_features": 2}}
         )
     assert loaded.wrapped[0][0].bias is None
+
+
+def test_a_base_is_verified_when_mapped_and_not_overwritten_through_an_open_file(tmp_path):
+    base = tmp_path / "base.gser"
+    weights = {"weight": torch.arange(64.0)}
+    graphser.save(weights, base)
+    graphser.save(weights, tmp_path / "small.gser", base=base)
+    with open(base, "r+b") as file, pytest.raises(graphser.SaveError, match="it is the base"):
+        graphser.save(weights, file, base=base)
+    (tmp_path / "elsewhere").mkdir()
+    with pytest.warns(UserWarning, match="always need base="):
+        graphser.save(weights, tmp_path / "elsewhere" / "base.gser", base=base)
+    base.write_bytes(base.read_bytes()[:-1] + b"?")
+    with pytest.raises(graphser.FormatError, match="damaged"):
+        graphser.load(tmp_path / "small.gser", mmap=True)
