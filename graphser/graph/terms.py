@@ -106,7 +106,7 @@ def is_settable(attribute: str) -> bool:
 
     The exception only notes the arguments with which a generic class was called, as in `Box[int]()`.
     """
-    return not is_dunder(attribute) or attribute == "__orig_class__"
+    return not attribute.startswith("__") or not attribute.endswith("__") or attribute == "__orig_class__"
 
 
 def references(term: Term) -> Iterator[Term]:

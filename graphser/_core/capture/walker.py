@@ -180,7 +180,9 @@ class Walker(Encoder):
             self.objects[name] = obj
             self.memo[id(obj)] = NodePointer(name)
             self._queue.append(name)
-            if table := self._state_with_children(name, obj).get("_modules"):
+            is_ordinary = self._may_drop_children.get(type(obj)) is False
+            state = vars(obj) if is_ordinary else self._state_with_children(name, obj)
+            if table := state.get("_modules"):
                 prefix = f"{name}." if name else ""
                 children = [(prefix + key, child) for key, child in table.items() if child is not None]
                 if self._skipping:
@@ -377,15 +379,14 @@ class Walker(Encoder):
             settle_hooks(self, ref)
         for name, node in self.nodes.items():
             state = vars(self.objects[name])
-            containers = map(state.get, BLANK_CONTAINERS)
-            if node.state_kind == "opaque" or self.memo.keys().isdisjoint(map(id, containers)):
-                continue
-            for key in BLANK_CONTAINERS:
-                term = self.memo.get(id(state.get(key)))
-                if term is not None and key in TABLES:
-                    node.shared_tables[key] = term
-                elif term is not None and not state[key]:  # any other is among the attributes already
-                    node.attributes.setdefault(key, term)
+            keys = dict(zip(map(id, map(state.get, BLANK_CONTAINERS)), BLANK_CONTAINERS))
+            stored = self.memo.keys() & keys if node.state_kind != "opaque" else ()
+            for container in sorted(stored, key=keys.__getitem__):
+                key = keys[container]
+                if key in TABLES:
+                    node.shared_tables[key] = self.memo[container]
+                elif not state[key]:  # any other is among the attributes already
+                    node.attributes.setdefault(key, self.memo[container])
 
     # Describing calls.
 

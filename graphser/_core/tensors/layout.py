@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -161,7 +162,11 @@ class Layout(Source):
 
 def _clusters_by_ref(members: list[Member]) -> dict[int, list[Member]]:
     """For each tensor that is to share a block with others, return all the tensors of that block."""
-    clusters = {}
+    clusters: dict[int, list[Member]] = {}
+    starts = sorted(map(operator.attrgetter("start"), members))
+    ends = sorted(map(operator.attrgetter("end"), members))
+    if all(map(operator.le, ends, starts[1:])):  # as in most models, each ends before the next starts
+        return clusters
     for cluster in overlapping(members):
         if len(cluster) > 1 and not _is_better_apart(cluster):
             for member in cluster:

@@ -65,6 +65,7 @@ class Encoder:
 
         # What has been met.
         self.memo: dict[int, Term] = {}  # by the id of a value
+        self._names_by_id: dict[int, Name] = {}
         self.alive: list[Any] = []  # so that no id in the memo is used again
         self.hook_numbers: dict[int, int] = {}  # by the id that torch gave a hook
         self.hook_tables: list[ValueRef] = []  # entries that have turned out to be tables of hooks
@@ -124,12 +125,20 @@ class Encoder:
 
     def name(self, thing: Any) -> Name:
         """Return the name of a class or function, and note that the graph uses it."""
-        name = name_of(thing)
+        name = self.name_if_any(thing)
         if name is not None:
-            return self.use_name(name, thing)
+            return name
         if self.live:
             return self.alias(thing)
         return self.use_name(self.name_of_replaced(thing), thing)
+
+    def name_if_any(self, thing: Any) -> Name | None:
+        """As `name`, but only if a name leads to this very object. A model repeats the same few often."""
+        name = self._names_by_id.get(id(thing))
+        if name is None and (name := name_of(thing)) is not None:
+            self._names_by_id[id(thing)] = self.use_name(name, thing)
+            self.alive.append(thing)
+        return name
 
     def use_name(self, name: Name, thing: Any) -> Name:
         """Note that the graph uses a name, unless no load would accept it."""
@@ -180,7 +189,15 @@ class Encoder:
 
     def tables(self) -> list[Any]:
         """Return the lists and dicts that grow as values are encoded, for `truncator`."""
-        own = [self.values, self.weak, self.named, self.memo, self.hook_numbers, self.hook_tables]
+        own = [
+            self.values,
+            self.weak,
+            self.named,
+            self._names_by_id,
+            self.memo,
+            self.hook_numbers,
+            self.hook_tables,
+        ]
         return own + self.tensors.tables()
 
     # What a subclass supplies.

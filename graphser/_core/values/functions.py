@@ -32,8 +32,8 @@ def encode_class(encoder: Encoder, value: Any) -> Term:
 
 @encodes(types.FunctionType, direct=True)
 def encode_function(encoder: Encoder, value: types.FunctionType) -> Term:
-    if name_of(value):
-        return encoder.name(value)
+    if name := encoder.name_if_any(value):
+        return name
     if (original := uncompiled(value)) is not value:  # a file never causes compiling
         return encoder.encode(original)
     if "<" not in value.__code__.co_qualname and not encoder.live:  # it had a name, and has lost it
@@ -137,8 +137,8 @@ def _encode_unbound(encoder: Encoder, function: Any, owner: Any) -> Term:
 
     A decorator may have hidden its name. Then it goes by the key under which its class holds it.
     """
-    if name_of(function):
-        return encoder.encode(function)
+    if name := encoder.name_if_any(function):
+        return name
     owner_class = owner if isinstance(owner, type) else type(owner)
     for cls in owner_class.__mro__:
         for key in vars(cls):

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from graphser._core.expansion import check_expansion_limit
-from graphser._core.names import global_name, name_of
+from graphser._core.names import global_name
 from graphser._core.registry import Rules, rules_for
 from graphser._core.state import slots_of, state_with_slots
 from graphser._core.values.codecs import decodes, encodes
@@ -42,8 +42,8 @@ _AS_ATTRIBUTES: Any = "attributes"  # in place of a state setter: set them direc
 def encode_any(encoder: Encoder, value: Any) -> Term:
     """Encode a value that has no codec of its own. Ufuncs, cached functions and the like have a name."""
     cls = type(value)
-    if callable(value) and name_of(value):
-        return encoder.name(value)
+    if callable(value) and (name := encoder.name_if_any(value)):
+        return name
     for refused, reason in _REFUSED_CLASSES.items():
         if isinstance(value, refused):
             raise Unstorable(reason)
