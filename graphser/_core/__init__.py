@@ -14,15 +14,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from graphser._core.calls import argument_value, replace_arguments
+    from graphser._core.capture.live_state_dict import live_state_dict
     from graphser._core.capture.recording import recorded_call, set_call
     from graphser._core.capture.replacing import ReplacingWalker
-    from graphser._core.capture.state_dicts import StateDictWalker, live_state_dict, overrides_any
+    from graphser._core.capture.state_dicts import StateDictWalker, overrides_any
     from graphser._core.capture.walker import Walker
     from graphser._core.capture.watching import record_always, recording_paused, watching
     from graphser._core.collector import collector_paused
     from graphser._core.expansion import check_expansion_limit
     from graphser._core.load import restore_graph
-    from graphser._core.names import MISSING, enclosing_parts, follow_name, name_of
+    from graphser._core.names import MISSING, OPERATOR_CLASSES, enclosing_parts, follow_name, name_of
     from graphser._core.paths import join_path
     from graphser._core.reconcile.budget import Budget, OverBudget
     from graphser._core.reconcile.sandbox import Sandbox, meta_shapes
@@ -90,15 +91,16 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "calls": ["argument_value", "replace_arguments"],
+    "capture.live_state_dict": ["live_state_dict"],
     "capture.recording": ["recorded_call", "set_call"],
     "capture.replacing": ["ReplacingWalker"],
-    "capture.state_dicts": ["StateDictWalker", "live_state_dict", "overrides_any"],
+    "capture.state_dicts": ["StateDictWalker", "overrides_any"],
     "capture.walker": ["Walker"],
     "capture.watching": ["record_always", "recording_paused", "watching"],
     "collector": ["collector_paused"],
     "expansion": ["check_expansion_limit"],
     "load": ["restore_graph"],
-    "names": ["MISSING", "enclosing_parts", "follow_name", "name_of"],
+    "names": ["MISSING", "OPERATOR_CLASSES", "enclosing_parts", "follow_name", "name_of"],
     "paths": ["join_path"],
     "reconcile.budget": ["Budget", "OverBudget"],
     "reconcile.sandbox": ["Sandbox", "meta_shapes"],
