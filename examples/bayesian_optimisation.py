@@ -24,7 +24,7 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 
 import graphser
 
-ROUNDS, KILLED_IN_ROUND = 6, 4
+ROUNDS, KILLED_IN_ROUND = 4, 3
 objective = Branin(negate=True)  # BoTorch maximises
 
 

@@ -4,7 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
-from helpers import python
+import pytest
 from test_docs import ROOT, blocks
 
 GUIDE = ROOT / "docs" / "gaussian-processes.md"
@@ -22,8 +22,11 @@ def test_the_guide(tmp_path, monkeypatch, capsys):
     assert without_numbers(capsys.readouterr().out) == without_numbers("".join(blocks(GUIDE, "text")))
 
 
-def test_the_loop_resumes_with_the_same_candidates():
-    output = python(ROOT / "examples" / "bayesian_optimisation.py").stdout
+def test_the_loop_resumes_with_the_same_candidates(monkeypatch, capfd):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))  # for the process that is killed
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / "examples" / "bayesian_optimisation.py"), run_name="__main__")
+    output = capfd.readouterr().out
     killed, resumed, undisturbed = (
         re.findall(r"round \d: .*", part) for part in re.split("Resumed in|never stopped", output)
     )

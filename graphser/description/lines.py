@@ -194,17 +194,7 @@ def _transform_text(transform: Node) -> str:
 
 def _data_texts(gp: Node) -> list[str]:
     """Count the training points, and the inducing points of a variational GP. No tensor is read."""
-    sizes = []
-    inputs = entries_in(gp.graph, gp.member("train_inputs")).values()
-    shapes = [info.shape for term in inputs if (info := tensor_info(gp.graph, term)) and info.shape]
-    if shapes:
-        points = shapes[0][-2:][0]
-        # In eval mode BoTorch keeps the transformed inputs, which may have other columns than the user's.
-        original = tensor_info(gp.graph, gp.member("_original_train_inputs"))
-        if original and gp.member("_has_transformed_inputs") is True:
-            shapes[0] = original.shape
-        dimensions = sum(shape[-1] if len(shape) > 1 else 1 for shape in shapes)
-        sizes.append(f"{counted(points, 'point')} in {counted(dimensions, 'dimension')}")
+    sizes = _training_size_texts(gp)
     if type(outputs := gp.member("_num_outputs")) is int and outputs > 1:
         sizes.append(counted(outputs, "output"))
     for node in walk(gp.children().values(), stop_at=lambda node: node.is_gp):
@@ -212,3 +202,23 @@ def _data_texts(gp: Node) -> list[str]:
         if info and len(info.shape) > 1:
             sizes.append(counted(info.shape[-2], "inducing point"))
     return [", ".join(sizes) or "none"]
+
+
+def _training_size_texts(gp: Node) -> list[str]:
+    inputs = entries_in(gp.graph, gp.member("train_inputs")).values()
+    shapes = [info.shape for term in inputs if (info := tensor_info(gp.graph, term)) and info.shape]
+    if not shapes:
+        return []
+    targets = tensor_info(gp.graph, gp.member("_train_targets"))
+    if targets and len(shapes[0]) > 2 and targets.shape == shapes[0][:1]:  # images, and no batch of GPs
+        return [f"{counted(shapes[0][0], 'point')} of shape {' × '.join(map(str, shapes[0][1:]))}"]
+
+    matrices = [shape[-2:] if len(shape) > 1 else (shape[0], 1) for shape in shapes]
+    points, dimensions = matrices[0]
+    # In eval mode BoTorch keeps the transformed inputs, which may have other columns than the user's.
+    original = tensor_info(gp.graph, gp.member("_original_train_inputs"))
+    if original and original.shape and gp.member("_has_transformed_inputs") is True:
+        dimensions = original.shape[-1]
+    # An input of another length is no part of the points, as the times of a `LatentKroneckerGP` are not.
+    dimensions += sum(columns for rows, columns in matrices[1:] if rows == points)
+    return [f"{counted(points, 'point')} in {counted(dimensions, 'dimension')}"]

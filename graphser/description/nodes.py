@@ -23,7 +23,7 @@ _MOST_ELEMENTS = 1_000_000  # of a tensor that is read in order to be shown
 
 @dataclass(frozen=True)
 class Node:
-    """One node of a graph. Two nodes are equal if they are the same node."""
+    """One module of a graph, with the graph that it takes to follow its children and read its tensors."""
 
     graph: Graph
     name: str
@@ -57,15 +57,13 @@ class Node:
 
     @property
     def is_likelihood(self) -> bool:
-        return "max_plate_nesting" in self.descriptor.attributes and not self.is_library_class(
-            "LikelihoodList"
-        )
+        is_list = self.is_library_class("LikelihoodList")
+        return "max_plate_nesting" in self.descriptor.attributes and not is_list
 
     @property
     def is_gp(self) -> bool:
-        return (
-            "train_inputs" in self.descriptor.attributes or "variational_strategy" in self.descriptor.children
-        )
+        is_exact = "train_inputs" in self.descriptor.attributes
+        return is_exact or "variational_strategy" in self.descriptor.children
 
     @property
     def is_prior(self) -> bool:

@@ -42,6 +42,8 @@ def _converted(posterior: Any, model: Any, points: Tensor) -> Predictive:
         return Gaussian(posterior.distribution)
     if isinstance(posterior, GaussianMixturePosterior):
         return _Mixture(posterior)
+    if type(posterior).__name__ == "LatentKroneckerGPPosterior" and hasattr(model, "outcome_transform"):
+        return _OnlySamples(posterior)  # it takes its samples to the data's units, but not its moments
     if isinstance(posterior, posteriors.GPyTorchPosterior):
         return _WithoutCovariance(posterior)
     if isinstance(posterior, posteriors.TransformedPosterior):
@@ -61,16 +63,16 @@ def _converted(posterior: Any, model: Any, points: Tensor) -> Predictive:
     return _OnlyMoments(posterior)
 
 
-class _OnlyMoments(Predictive):
-    """A posterior of an unknown family, such as an ensemble's, which has moments and samples."""
+class _OnlySamples(Predictive):
+    """A posterior of which only the samples can be used."""
 
     def __init__(self, posterior: Any) -> None:
         self.posterior = posterior
-        self.shape = posterior.mean.shape
+        self.shape = posterior._extended_shape()
         self._name = type(posterior).__name__
 
     def moments(self) -> Moments:
-        return Moments(self.posterior.mean, self.posterior.variance)
+        raise GraphserError(f"The model's {self._name} has no mean in the data's units. {USE_SAMPLES}")
 
     def quantile(self, probability: float) -> Tensor:
         raise GraphserError(f"The model's {self._name} has no exact interval. {USE_SAMPLES}")
@@ -85,11 +87,19 @@ class _OnlyMoments(Predictive):
         raise GraphserError(f"The model's {self._name} has no density. Give evaluate a loss.")
 
 
+class _OnlyMoments(_OnlySamples):
+    """A posterior of an unknown family, such as an ensemble's, which has moments beside its samples."""
+
+    def moments(self) -> Moments:
+        return Moments(self.posterior.mean, self.posterior.variance)
+
+
 class _WithoutCovariance(GaussianMarginals):
     """The posterior of a Kronecker model. Its matrix holds only the variances, but its samples are joint."""
 
     def __init__(self, posterior: Any) -> None:
-        super().__init__(posterior.mean, posterior.variance)
+        shape = posterior._extended_shape()  # that of a sample; a `LatentKroneckerGP` has flat moments
+        super().__init__(posterior.mean.reshape(shape), posterior.variance.reshape(shape))
         self.posterior = posterior
 
     def samples(self, number: int) -> Tensor:

@@ -66,7 +66,6 @@ def _change_text(a: Tensor, b: Tensor, raw_change: Change | None) -> str:
         telling = (n for n in range(DIGITS, _ALL_DIGITS + 1) if values_text(a, n) != values_text(b, n))
         digits = next(telling, DIGITS)
         text = f"{values_text(a, digits)} -> {values_text(b, digits)}"
-    has_other_shape_or_dtype = raw_change is not None and raw_change.old != raw_change.new
-    return (
-        f"{text} ({raw_change.old} -> {raw_change.new})" if raw_change and has_other_shape_or_dtype else text
-    )
+    if raw_change is not None and raw_change.old != raw_change.new:  # these texts give the shape and dtype
+        text += f" ({raw_change.old} -> {raw_change.new})"
+    return text

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 import zoo
-from botorch.models import GenericDeterministicModel
+from botorch.models import GenericDeterministicModel, ModelList
+from botorch.models.latent_kronecker_gp import LatentKroneckerGP
 from botorch.models.transforms import Normalize
 from botorch_models import TEST, build
 from gpytorch import likelihoods
@@ -37,6 +38,8 @@ def exact(likelihood=None):
 @pytest.mark.parametrize("noisy", [False, True])
 @pytest.mark.parametrize("name", cases.GAUSSIAN)
 def test_a_gaussian_posterior(name, noisy):
+    # From a model of its own, in case `predict` should damage the one that it is given.
+    posterior = build(name).posterior(TEST, observation_noise=noisy)
     model = build(name)
     was_training = model.training
     options = {"observation_noise": noisy, "batch_size": 3}
@@ -44,7 +47,6 @@ def test_a_gaussian_posterior(name, noisy):
     lower, upper = predict(model, TEST.numpy(), output="interval", level=0.8, **options)
     assert model.training == was_training
 
-    posterior = model.posterior(TEST, observation_noise=noisy)
     close(mean, posterior.mean.squeeze(-1))
     close(variance, posterior.variance.squeeze(-1))
     close(lower, posterior.quantile(torch.tensor(0.1)).squeeze(-1))
@@ -132,6 +134,24 @@ def test_a_fully_bayesian_model_gives_its_mixture():
     mean, variance = predict(model, TEST, batch_size=3)
     close(mean, model.posterior(TEST).mixture_mean[:, 0])
     close(variance, model.posterior(TEST).mixture_variance[:, 0])
+
+
+def test_a_latent_kronecker_gp_gives_no_moments_in_other_units():
+    times, values = torch.linspace(0, 1, 3).double()[:, None], zoo.data(12, 3).double()
+    plain = LatentKroneckerGP(cases.X / 10, times, values, outcome_transform=None)
+    samples = predict(plain, TEST / 10, output="samples", number=2000, seed=0)
+    mean, variance = predict(plain, TEST / 10, batch_size=4)
+    close(variance, plain.eval().posterior(TEST / 10).variance.reshape(7, 3), 1e-4)
+    assert np.abs(samples.mean(0) - mean).max() < 0.06
+    standardized = LatentKroneckerGP(cases.X / 10, times, values + 100)
+    assert predict(standardized, TEST / 10, output="samples").min() > 90
+    with pytest.raises(GraphserError, match="no mean in the data's units"):
+        predict(standardized, TEST / 10)
+
+
+def test_a_list_with_a_deterministic_model():
+    model = ModelList(build("single"), GenericDeterministicModel(lambda x: x.sum(-1, True)))
+    close(predict(model, TEST, batch_size=4).mean, model.posterior(TEST).mean)
 
 
 def test_what_a_posterior_lacks_is_refused():

@@ -213,6 +213,18 @@ def test_what_the_formula_leaves_out_is_named():
     assert "other   features: Sequential" in text
 
 
+def test_the_size_of_the_data():
+    for inputs, targets, expected in [
+        (torch.zeros(9), torch.zeros(9), "9 points in 1 dimension"),
+        (torch.zeros(3, 9, 2), torch.zeros(3, 9), "9 points in 2 dimensions"),
+        ((torch.zeros(9, 2), torch.zeros(9, 1)), torch.zeros(9), "9 points in 3 dimensions"),
+        (torch.zeros(9, 1, 8, 8), torch.zeros(9), "9 points of shape 1 × 8 × 8"),
+        (None, None, "none"),
+    ]:
+        gp = zoo.Exact(inputs, targets, likelihoods.GaussianLikelihood())
+        assert described(gp).endswith(f"data    {expected}")
+
+
 def test_several_gps_and_a_separate_likelihood():
     text = described({"gp": zoo.Variational(zoo.X[:5]), "likelihood": likelihoods.StudentTLikelihood()})
     assert "5 inducing points\n\n" in text and "StudentT(deg_free=7, noise=0.693)" in text
@@ -222,7 +234,7 @@ def test_several_gps_and_a_separate_likelihood():
     ]
 
 
-def test_a_kernel_that_holds_itself_or_doubles_at_each_level_ends():
+def test_the_formula_of_a_kernel_that_holds_itself_ends():
     kernel = kernels.ScaleKernel(kernels.RBFKernel())
     kernel._modules["again"] = kernel._modules["base_kernel"] = kernel
     assert "…" in kernel_formula(kernel)
