@@ -36,6 +36,8 @@ def adapt(model: nn.Module, own: Mapping[str, Any], theirs: Mapping[str, Stored]
         for rule in rules_for(type(module)).own_data:
             keys = [join_path(path, key) for key in rule(module)]
             adaptation.left.update(dict.fromkeys(keys, "it belongs to the model's own data"))
+        if not isinstance(module, sys.modules["gpytorch"].Module):
+            continue
         for name, raw in module._parameters.items():
             key = join_path(path, name)
             constraint = module._modules.get(f"{name}_constraint")
@@ -53,7 +55,7 @@ def _modules_by_path(model: nn.Module) -> list[tuple[str, nn.Module]]:
         path, module, ancestors = pending.pop()
         found.append((path, module))
         within = ancestors | {id(module)}
-        for name, child in reversed(module._modules.items()):
+        for name, child in reversed(list(module._modules.items())):
             if child is not None and id(child) not in within:
                 pending.append((join_path(path, name), child, within))
     return found

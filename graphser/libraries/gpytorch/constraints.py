@@ -29,9 +29,9 @@ class Hyperparameter(NamedTuple):
 
 
 def hyperparameters(model: nn.Module) -> dict[str, Hyperparameter]:
-    """Return the parameters of GPyTorch's modules within a model, by their keys in its state dict."""
+    """Return the parameters of GPyTorch's modules within a model, by their paths."""
     found = {}
-    for path, module in model.named_modules(remove_duplicate=False):
+    for path, module in model.named_modules():
         if isinstance(module, gpytorch.Module):
             for name, raw in module.named_parameters(recurse=False):
                 constraint = module._modules.get(f"{name}_constraint")

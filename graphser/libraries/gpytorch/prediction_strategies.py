@@ -87,14 +87,17 @@ def _state_to_keep(model: ExactGP) -> Any:
 
 
 def _is_mere_cache(model: ExactGP) -> bool:
+    """Tell whether the next prediction would make all that a model's strategy holds."""
     strategy = vars(model).get("prediction_strategy")
     if isinstance(strategy, DeferredStrategy):
-        return strategy._conditioning is None
-    if not isinstance(strategy, exact_prediction_strategies.DefaultPredictionStrategy):
+        kept = strategy._conditioning
+    elif not isinstance(strategy, exact_prediction_strategies.DefaultPredictionStrategy):
         return True
-    if is_conditioned(model, strategy):  # asked first, since reading its factors takes time
+    elif is_conditioned(model, strategy):  # asked first, since reading its factors takes time
         return False
-    return _state_to_keep(model) is None
+    else:
+        kept = _state_to_keep(model)
+    return kept is None or not (kept.caches or kept.roots)
 
 
 def _start_afresh(model: ExactGP) -> None:
