@@ -157,10 +157,10 @@ def _negative_log_density(model: nn.Module, feed: Feed, rows: range, targets: Te
             f"The list of GPs has {sum(widths)} outputs, but targets has {columns.shape[-1]} columns. "
             "Pass one column for each output."
         )
-    by_member = zip(found, columns.split(widths, -1), widths)
-    return -sum(_log_densities(model, one, own).mean().item() * width for one, own, width in by_member) / sum(
-        widths
-    )
+    total = 0.0
+    for prediction, own_columns, width in zip(found, columns.split(widths, -1), widths):
+        total -= _log_densities(model, prediction, own_columns).mean().item() * width
+    return total / sum(widths)
 
 
 def _log_densities(model: Any, prediction: Prediction, targets: Tensor) -> Tensor:
