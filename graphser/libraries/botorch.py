@@ -48,7 +48,7 @@ def leave_out_deepcopy(model: PairwiseGP, state: dict[str, Any]) -> None:
 
 @on_fill(PairwiseGP)
 @incidental
-def switch_off_deepcopy(model: PairwiseGP) -> None:
+def switch_off_deepcopy(model: nn.Module) -> None:
     if vars(model).pop(_COPIES_PLAINLY, False):
         vars(model)["__deepcopy__"] = None
 
@@ -94,8 +94,8 @@ def keep_training_data(model: Model) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     # An outcome transform with values to load makes other targets, which BoTorch's method computes.
     keeps_targets = isinstance(model, ExactGP) and not _has_values_to_load(model, "outcome_transform")
-    targets = vars(model).get("_train_targets")
-    likelihood = model._modules.get("likelihood")
+    targets: Any = vars(model).get("_train_targets")
+    likelihood: Any = model._modules.get("likelihood")
     noise = likelihood.noise_covar.noise if isinstance(likelihood, FixedNoiseGaussianLikelihood) else None
     yield
     for module, training in modes:
@@ -141,7 +141,7 @@ def transform_data_anew(model: Model, path: str, effects: OverrideEffects) -> It
             model.prediction_strategy = strategy
 
 
-def _learn_input_scaling(model: Model, effects: OverrideEffects) -> None:
+def _learn_input_scaling(model: Any, effects: OverrideEffects) -> None:
     """Show the new inputs to a transform that was given to the constructor in eval mode, as it was saved."""
     transforms = [transform for _, transform in _modules_under(model, "input_transform")]
     if not any(_learns_from_data(each) and not effects.changed_in(each) for each in transforms):

@@ -61,6 +61,7 @@ def keep_constrained_values(top: gpytorch.Module, path: str, effects: OverrideEf
         value = saved.value.to(now.raw)
         raw = raw_for(value, now.constraint)
         if raw is None:
+            assert now.constraint is not None  # without one, any value is allowed
             raw = now.constraint.inverse_transform(_nearest_allowed(value, now.constraint))
             effects.remarks.append(
                 f"{join_path(path, key).replace('raw_', '')} was {_text(value)}, which the new constraint "

@@ -34,7 +34,8 @@ def mark_as_random(module: RandomModuleMixin, state: dict[str, Any]) -> None:
 @incidental
 def mix_again(module: gpytorch.Module) -> None:
     if vars(module).pop(_MARK, False):
-        module.__class__ = _random_class(type(module))
+        base: type = type(module)
+        module.__class__ = _random_class(base)
 
 
 @functools.cache
