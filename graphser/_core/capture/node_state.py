@@ -96,11 +96,10 @@ def _has_tables(obj: Any, state: Any) -> bool:
         table = state.get(key)
         if not isinstance(table, dict) or not all(isinstance(each, cls | None) for each in table.values()):
             return False
-        # Copies of the members would not be the ones that an optimizer in the same file holds.
-        live = vars(obj).get(key, {})
-        is_copy = [
-            each is not live.get(name) and type(each) is type(live.get(name)) for name, each in table.items()
-        ]
-        if key != "_buffers" and any(is_copy):
-            return False
-    return True
+    # Copies would not be the ones that an optimizer in the same file holds.
+    return not any(_has_copies(state[key], vars(obj).get(key, {})) for key in ("_parameters", "_modules"))
+
+
+def _has_copies(table: dict[str, Any], live: dict[str, Any]) -> bool:
+    pairs = [(table[name], live[name]) for name in table.keys() & live.keys()]
+    return any(given is not own and type(given) is type(own) for given, own in pairs)

@@ -60,26 +60,19 @@ def _has_state_dict(obj: Any) -> bool:
 
 def _can_do_without(value: Any, steps: list[object], holders: list[Any]) -> bool:
     """Tell whether a model is likely to work without a value, and without what `skip=` would take along."""
-    if (
-        isinstance(value, Tensor | nn.Module)
-        or inspect.isroutine(value)
-        or (steps and steps[0] in HOOK_TABLES)
-    ):
+    is_in_hook_table = bool(steps) and steps[0] in HOOK_TABLES
+    if isinstance(value, Tensor | nn.Module) or inspect.isroutine(value) or is_in_hook_table:
         return False
     if any(type(step) is Key and "." in step for step in steps):  # its path may be another's too
         return False
-    is_dunder_attribute = bool(steps) and is_dunder(str(steps[-1]))
-    if holders and not is_dunder_attribute and "__setstate__" in own_pickle_methods(type(holders[-1])):
-        return False  # which may count on it
-    has_own_path = not steps or type(steps[-1]) is Key
-    if (
-        has_own_path
-        or not holders
-        or not isinstance(holders[-1], Collection)
-        or isinstance(holders[-1], nn.Module)
-    ):
+    if not holders or not steps:
         return True
-    neighbours = objects_in(holders[-1] if isinstance(holders[-1], dict) else list(holders[-1]))
+    holder = holders[-1]
+    if "__setstate__" in own_pickle_methods(type(holder)) and not is_dunder(str(steps[-1])):
+        return False  # which may count on it
+    if type(steps[-1]) is Key or isinstance(holder, nn.Module) or not isinstance(holder, Collection):
+        return True
+    neighbours = objects_in(holder if isinstance(holder, dict) else list(holder))
     return not any(isinstance(each, Tensor | nn.Module) for each in neighbours)
 
 

@@ -36,10 +36,11 @@ from graphser._core.state import (
 )
 from graphser._core.tensors.layout import Layout
 from graphser._core.trust.table import TRUSTED_NAMES
+from graphser._core.values.attributes import refuse_dunders
 from graphser._core.values.containers import settle_weak
 from graphser._core.values.encoder import Encoder, truncator
 from graphser._core.values.hooks import encode_hooks, settle_hooks
-from graphser._core.values.objects import reduction_entry, refuse_dunders
+from graphser._core.values.objects import reduction_entry
 from graphser._core.values.reducing import WITH_ITEMS, own_pickle_methods
 from graphser._core.values.tensors import encode_plain
 from graphser._terminal import warn
@@ -155,11 +156,11 @@ class Walker(Encoder):
         """Take the fingerprints of the classes of nodes and of other objects, but for the stock ones."""
         names = {*self._class_names.values()}
         names.update(ObjectEntry(*entry).builder for entry in self.values if entry[0] == "object")
-        return {
-            str(name): self._older_code.get(name)
-            or fingerprint_of(self._outdated.get(name, self.named[name]))
-            for name in sorted(names - TRUSTED_NAMES)
-        }
+        fingerprints = {}
+        for name in sorted(names - TRUSTED_NAMES):
+            cls = self._outdated.get(name, self.named[name])
+            fingerprints[str(name)] = self._older_code.get(name) or fingerprint_of(cls)
+        return fingerprints
 
     # Naming nodes.
 
@@ -286,9 +287,8 @@ class Walker(Encoder):
             return
         node.parameters = {path: self.tensor(each, path) for path, each in obj.named_parameters()}
         node.buffers = {path: self.tensor(each, path) for path, each in obj.named_buffers()}
-        node.attributes = {
-            IN_EVAL_MODE: tuple(path for path, each in obj.named_modules() if not each.training)
-        }
+        in_eval_mode = [path for path, layer in obj.named_modules() if not layer.training]
+        node.attributes = {IN_EVAL_MODE: tuple(in_eval_mode)}
         if "#" not in name and not self.chosen:
             self._name_tensors(name, node, vars(obj).get(NON_PERSISTENT, ()))
 
@@ -378,15 +378,17 @@ class Walker(Encoder):
         for ref in self.hook_tables:
             settle_hooks(self, ref)
         for name, node in self.nodes.items():
+            if node.state_kind == "opaque":
+                continue
             state = vars(self.objects[name])
-            keys = dict(zip(map(id, map(state.get, BLANK_CONTAINERS)), BLANK_CONTAINERS))
-            stored = self.memo.keys() & keys if node.state_kind != "opaque" else ()
-            for container in sorted(stored, key=keys.__getitem__):
-                key = keys[container]
+            container_ids = map(id, map(state.get, BLANK_CONTAINERS))
+            keys_by_id = dict(zip(container_ids, BLANK_CONTAINERS))
+            for key in sorted(map(keys_by_id.__getitem__, self.memo.keys() & keys_by_id)):
+                term = self.memo[id(state[key])]
                 if key in TABLES:
-                    node.shared_tables[key] = self.memo[container]
+                    node.shared_tables[key] = term
                 elif not state[key]:  # any other is among the attributes already
-                    node.attributes.setdefault(key, self.memo[container])
+                    node.attributes.setdefault(key, term)
 
     # Describing calls.
 

@@ -22,9 +22,8 @@ def complete_opaque(module: Any, node: NodeDescriptor, decoder: Decoder) -> None
     placement = decoder.tensors.placement
     if placement.moves:
         module.to(placement.device, placement.dtype)
-    own = dict(module.named_parameters(remove_duplicate=False)) | dict(
-        module.named_buffers(remove_duplicate=False)
-    )
+    own: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
+    own.update(module.named_buffers(remove_duplicate=False))
     for path, term in (node.parameters | node.buffers).items():
         if path in own:
             _adopt(own[path], owned(decoder.graph, term), decoder)

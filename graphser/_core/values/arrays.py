@@ -72,17 +72,19 @@ def _describe(encoder: Encoder, dtype: np.dtype[Any]) -> Term:
     if dtype.kind == "T" and dtype == np.dtype("T"):  # variable strings, whose `str` is no description
         return "T"
     parts = [dtype[name] for name in dtype.names or ()]
-    is_simple = not any(
-        each.metadata or each.isalignedstruct or each.type is np.record for each in [dtype, *parts]
-    )
+    has_extras = any(map(_has_extras, [dtype, *parts]))
     with contextlib.suppress(ValueError, TypeError):  # fields that overlap have no such description
         description: Any = dtype.descr if dtype.names else dtype.str
-        if is_simple and npy.descr_to_dtype(description) == dtype:
+        if not has_extras and npy.descr_to_dtype(description) == dtype:
             return encoder.encode(description)
     metadata = None if dtype.metadata is None else dict(dtype.metadata)
-    return encoder.encode(
-        {"layout": _layout(dtype), "is_record": dtype.type is np.record, "metadata": metadata}
-    )
+    description = {"layout": _layout(dtype), "is_record": dtype.type is np.record, "metadata": metadata}
+    return encoder.encode(description)
+
+
+def _has_extras(dtype: np.dtype[Any]) -> bool:
+    """Tell whether a dtype has a trait that comparing it with another overlooks."""
+    return bool(dtype.metadata) or dtype.isalignedstruct or dtype.type is np.record
 
 
 def _layout(dtype: np.dtype[Any]) -> Any:
@@ -142,11 +144,9 @@ def encode_array(encoder: Encoder, array: np.ndarray) -> Entry:
     forward = np.flip(array, reversed_axes) if reversed_axes else array
     if dtype in _DTYPES_OF_TORCH and not dtype.metadata and _has_whole_steps(forward):
         contents = add_tensor(encoder, _as_tensor(forward), PINNED)
-        return (
-            ("view", contents, writable, reversed_axes, None)
-            if reversed_axes
-            else ("array", contents, writable)
-        )
+        if reversed_axes:
+            return "view", contents, writable, reversed_axes, None
+        return "array", contents, writable
     description = _describe(encoder, dtype)
     as_bytes = forward[..., np.newaxis].view(np.uint8)  # with a last axis for the bytes of an item
     contents = encoder.tensors.add(_as_tensor(as_bytes), PINNED, only_held=False)

@@ -7,11 +7,11 @@ from types import MappingProxyType
 from typing import Any
 
 from graphser._core.expansion import hashable
+from graphser._core.values.attributes import refuse_dunders, set_attributes
 from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
 from graphser._core.values.encoder import Encoder, PendingWeakRef
 from graphser._core.values.hooks import reserve_ids
-from graphser._core.values.objects import refuse_dunders, set_attributes
 from graphser.errors import Unstorable
 from graphser.graph import Term
 from graphser.graph.entries import Entry

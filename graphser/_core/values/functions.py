@@ -7,11 +7,11 @@ from typing import Any
 
 from graphser._core.names import follow_name, name_of
 from graphser._core.values.annotations import encode_word, is_word
+from graphser._core.values.attributes import set_attributes
 from graphser._core.values.codecs import decodes, encodes
 from graphser._core.values.decoder import Decoder
 from graphser._core.values.encoder import Encoder
 from graphser._core.values.inner_functions import absent_globals, find_inner_function, identify_inner_function
-from graphser._core.values.objects import set_attributes
 from graphser._terminal import warn
 from graphser.errors import FormatError, Unstorable
 from graphser.graph import Name, Term

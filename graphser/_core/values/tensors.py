@@ -17,17 +17,18 @@ from torch.nn import Parameter
 
 from graphser._core.state import slots_of
 from graphser._core.tensors.memory import dtype_name, dtype_named
-from graphser._core.values.codecs import decodes, encodes
-from graphser._core.values.decoder import Decoder
-from graphser._core.values.encoder import Encoder
-from graphser._core.values.hooks import encode_hooks
-from graphser._core.values.objects import (
+from graphser._core.tensors.placement import Placement
+from graphser._core.values.attributes import (
     note_dunders,
-    reduction_entry,
     refuse_unsettable_state,
     set_attributes,
     set_pickled_state,
 )
+from graphser._core.values.codecs import decodes, encodes
+from graphser._core.values.decoder import Decoder
+from graphser._core.values.encoder import Encoder
+from graphser._core.values.hooks import encode_hooks
+from graphser._core.values.objects import reduction_entry
 from graphser._core.values.reducing import Reduction, ask, own_pickle_methods, reduction_of
 from graphser._core.values.tensor_data import add_tensor, decode_data, encode_data
 from graphser._terminal import warn
@@ -192,14 +193,8 @@ def _make_tensor(decoder: Decoder, entry: TensorEntry) -> Tensor:
         tensor = decoder.decode(entry.reduction)
         if not isinstance(tensor, Tensor):
             raise FormatError(f"The file rebuilds a {type(tensor).__name__} in place of a tensor.")
-        placement = decoder.tensors.placement
-        if placement.moves and entry.data[0] != "wrapper":
-            dtype = placement.dtype if tensor.is_floating_point() else None
-            with _as_plain_tensor():
-                moved = Tensor.detach(tensor).to(placement.device, dtype)
-            attributes = vars(tensor)
-            tensor = Tensor._make_subclass(type(tensor), moved)
-            vars(tensor).update(attributes)
+        if decoder.tensors.placement.moves and entry.data[0] != "wrapper":
+            tensor = _placed(tensor, decoder.tensors.placement)
         return tensor.requires_grad_(entry.requires_grad) if tensor.is_leaf else tensor
     cls = Tensor if entry.cls is None else decoder.names.resolve(entry.cls)
     if not (isinstance(cls, type) and issubclass(cls, Tensor)):
@@ -210,6 +205,16 @@ def _make_tensor(decoder: Decoder, entry: TensorEntry) -> Tensor:
     if type(data) is NestedTensor:
         return data.detach().requires_grad_(entry.requires_grad)
     return Tensor._make_subclass(cls, data, entry.requires_grad)
+
+
+def _placed(tensor: Tensor, placement: Placement) -> Tensor:
+    """Apply `device=` and `dtype=` to a tensor of any class, which keeps its class and its attributes."""
+    with _as_plain_tensor():
+        dtype = placement.dtype if tensor.is_floating_point() else None
+        data = Tensor.detach(tensor).to(placement.device, dtype)
+    placed = Tensor._make_subclass(type(tensor), data)
+    vars(placed).update(vars(tensor))
+    return placed
 
 
 def _make_wrapper(decoder: Decoder, cls: type[Tensor], entry: TensorEntry) -> Tensor:
