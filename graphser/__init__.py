@@ -75,7 +75,7 @@ __all__ = sorted(_HOME_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("distributed", "lightning"):
+    if name in ("distributed", "lightning", "rules"):
         return importlib.import_module(f"graphser.{name}")
     if name not in _HOME_OF:
         raise AttributeError(f"module 'graphser' has no attribute {name!r}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from graphser._core import Walker, dtype_name
+from graphser._core import Walker, dtype_name, objects_in
 from graphser.transfer.adaptation import Adaptation
 from graphser.transfer.report import LoadReport
 from graphser.transfer.stored import Stored, Unreadable
@@ -34,8 +34,11 @@ def match(own: Mapping[str, Any], theirs: dict[str, Stored], adaptation: Adaptat
         try:
             if key in adaptation.unfit:
                 raise Unreadable(adaptation.unfit[key])
-            if not isinstance(own[key], Tensor):
+            if key.rpartition(".")[2] == "_extra_state":  # only the module knows what fits
                 others[key] = _read_other(theirs[key], own[key])
+                continue
+            if not isinstance(own[key], Tensor):
+                others[key] = _read_with_same_shapes(theirs[key], own[key])
                 continue
             _check_fits(theirs[key], own[key])
             if theirs[key].needs_its_class:
@@ -46,6 +49,8 @@ def match(own: Mapping[str, Any], theirs: dict[str, Stored], adaptation: Adaptat
             if first_key == key:
                 tensors[key] = theirs[key]
             elif not _are_equal(theirs[first_key], theirs[key]):
+                tensors.pop(first_key, None)
+                problems[first_key] = f"the model ties it to {key}, for which the file has other values"
                 raise Unreadable(f"other values than {first_key}, to which the model ties it")
         except Unreadable as reason:
             problems[key] = f"the model has {_text(own[key])}, and the file has {reason}"
@@ -81,6 +86,19 @@ def _check_fits(stored: Stored, target: Tensor) -> None:
 def _read_other(stored: Stored, own_value: Any) -> Any:
     """Read a value that is no plain tensor. The classes that the model has there need no trust."""
     return stored.read(trust=Walker(lenient=True).walk(own_value).untrusted)
+
+
+def _read_with_same_shapes(stored: Stored, own_value: Any) -> Any:
+    """Read a value that holds tensors, as the packed weight and bias of a quantized layer do."""
+    value = _read_other(stored, own_value)
+    shapes, own_shapes = _shapes_within(value), _shapes_within(own_value)
+    if shapes != own_shapes:
+        raise Unreadable(f"tensors of the shapes {shapes} in place of {own_shapes}")
+    return value
+
+
+def _shapes_within(value: Any) -> list[Shape]:
+    return [shape_of(each) for each in objects_in(value) if isinstance(each, Tensor)]
 
 
 def _are_equal(first: Stored, second: Stored) -> bool:

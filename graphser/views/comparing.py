@@ -162,6 +162,9 @@ def _node_changes(comparison: Comparison, name: str) -> Iterator[tuple[str, Chan
             yield f"{name}.{key} (role)", Change(roles[0], roles[1])
     if a.cls != b.cls:
         return
+    reductions = [ABSENT if node.reduction is None else node.reduction for node in (a, b)]
+    if reductions != [ABSENT, ABSENT]:
+        yield from comparison.changes(f"{name} (pickle state)", *reductions)
     for key in a.attributes | b.attributes:
         default = True if key == "training" else ABSENT
         yield from comparison.changes(

@@ -32,7 +32,7 @@ def graph_and_modules(source: Any, *, lenient: bool = False) -> tuple[Graph, dic
         raise GraphserError(f"Expected a model, a Graph or a file, but got {type(source).__name__}.")
     from graphser._core import Walker
 
-    walker = Walker(live=True, lenient=lenient)
+    walker = Walker(live=True, lenient=lenient, by_attributes=True)
     return walker.walk(source), walker.objects
 
 

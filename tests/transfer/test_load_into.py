@@ -173,3 +173,30 @@ def test_it_holds_one_tensor_at_a_time(tmp_path):
     """
     kilobytes, value = map(int, run_code(code, cwd=tmp_path).split())
     assert kilobytes < 64 << 10 and value == 1
+
+
+@pytest.mark.filterwarnings("ignore")  # torch's, about quantizing
+def test_packed_weights_of_another_shape_are_mismatched(tmp_path):
+    def quantized(width):
+        return torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, width)))
+
+    graphser.save(quantized(9), tmp_path / "wide.gser")
+    with pytest.raises(graphser.RestoreError, match=r"\(9, 4\)"):
+        graphser.load_into(quantized(3), tmp_path / "wide.gser")
+
+
+class History(nn.Module):
+    losses = torch.zeros(0)
+
+    def get_extra_state(self):
+        return self.losses
+
+    def set_extra_state(self, state):
+        self.losses = state
+
+
+def test_extra_state_may_have_any_shape(tmp_path):
+    torch.save({"_extra_state": torch.ones(3)}, tmp_path / "old.pt")
+    model = History()
+    graphser.load_into(model, tmp_path / "old.pt")
+    assert model.losses.tolist() == [1, 1, 1]

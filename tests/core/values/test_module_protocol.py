@@ -569,6 +569,17 @@ def test_diff_sees_into_wrappers_and_nested_tensors():
     assert [change.count for change in graphser.diff(saved(X), saved(X + 1)).tensors.values()] == [4, 4]
 
 
+def test_diff_sees_into_an_opaque_state():
+    assert "fc.weight" in graphser.diff(ByWeights(), ByWeights()).tensors
+    assert graphser.diff(Around(nn.Linear(2, 2)), Around(nn.Linear(2, 2)))
+
+
+def test_a_script_for_a_live_model_goes_by_its_attributes():
+    namespace = {}
+    exec(graphser.to_python(Forgetful(2, 2)), namespace)
+    assert namespace["model"](X).shape == (2, 2)
+
+
 def test_a_script_is_not_written_from_what_getstate_left():
     with pytest.raises(graphser.GraphserError, match="load the file first"):
         graphser.to_python(graph_of(Locked()))
