@@ -131,7 +131,12 @@ def _holders(graph: Graph, stored: Stored) -> list[tuple[NodeDescriptor, str]]:
 
 def _is_same_kind(first: Any, second: Any) -> bool:
     """Tell whether two constraints map raw values alike, given the same bounds."""
-    return type(first).transform is type(second).transform and first._transform == second._transform
+    if type(first).transform is not type(second).transform:
+        return False
+    one, other = first._transform, second._transform
+    if type(one) is type(other) is nn.Softplus:  # GPyTorch's default, of which a load makes another instance
+        return (one.beta, one.threshold) == (other.beta, other.threshold)
+    return bool(one == other)
 
 
 def _is_finite(bound: torch.Tensor) -> bool:

@@ -76,6 +76,12 @@ def rbf(lengthscale, **arguments):
     return kernel
 
 
+def test_load_into_copies_raw_values_under_the_same_kind_of_constraint():
+    kernel, source = rbf(1.0), rbf(2.0)
+    assert graphser.load_into(kernel, source).left == []
+    assert torch.equal(kernel.raw_lengthscale, source.raw_lengthscale)
+
+
 def test_load_into_converts_between_kinds_of_constraints(tmp_path):
     kernel = rbf(1.0, lengthscale_constraint=constraints.Interval(0.5, 4))
     graphser.load_into(kernel, rbf(2.0))
