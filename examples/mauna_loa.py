@@ -8,7 +8,6 @@ It needs matplotlib, and statsmodels, which ships the weekly series of C. D. Kee
 
 import sys
 
-import gpytorch
 import torch
 from gpytorch.kernels import LinearKernel, PeriodicKernel, RBFKernel
 from statsmodels.datasets import co2
@@ -23,19 +22,6 @@ def series():
     weeks = co2.load_pandas().data["co2"].dropna()[::8]
     years = weeks.index.year - ORIGIN + (weeks.index.day_of_year - 1) / 365.25
     return torch.tensor(years.to_numpy()), torch.tensor(weeks.to_numpy())
-
-
-class Forecaster(gpytorch.models.ExactGP):
-    """An ordinary GPyTorch model, made from one entry of a ranking."""
-
-    def __init__(self, x, y, entry):
-        likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=gpytorch.constraints.Positive())
-        super().__init__(x, y, likelihood.to(y.dtype))
-        self.likelihood.noise = entry.noise
-        self.kernel, self.level = entry.kernel, entry.mean
-
-    def forward(self, x):
-        return gpytorch.distributions.MultivariateNormal(x.new_full(x.shape[:1], self.level), self.kernel(x))
 
 
 def main(plot=None):
@@ -54,7 +40,7 @@ def main(plot=None):
     errors = {}
     for name, entry in [("best", result.ranking[0]), ("plain RBF", plain)]:
         with torch.no_grad():
-            forecast = Forecaster(x[seen], y[seen], entry).eval()(x[~seen]).mean
+            forecast = entry.model()(x[~seen]).mean
         errors[name] = (forecast - y[~seen]).square().mean().sqrt().item()
         print(f"RMS error from {HELD_OUT_FROM} on, {name}: {errors[name]:.2f} ppm")
 

@@ -10,7 +10,7 @@ from gpytorch.kernels import Kernel
 from scipy import optimize
 from torch import Tensor
 
-from graphser.selection import gaussian
+from graphser.selection import gaussian, scales
 from graphser.selection.data import Data
 from graphser.selection.space import Space
 
@@ -24,28 +24,56 @@ class Fit(NamedTuple):
     bic: float
 
 
+class _Reached(NamedTuple):
+    loss: float
+    point: np.ndarray
+
+
 def errors(kernel: Kernel, data: Data, points: np.ndarray) -> np.ndarray:
     """Return the normalised leave-one-out error at each point."""
     return _losses(Space(kernel), data, points, gaussian.leave_one_out_error)
 
 
-def fit(kernel: Kernel, data: Data, groups: list[np.ndarray], bounds: np.ndarray) -> Fit:
-    """Climb a little from the likeliest point of each group, then all the way from the best of those."""
+def fit(
+    kernel: Kernel, data: Data, cold: list[np.ndarray], warm: list[np.ndarray], bounds: np.ndarray
+) -> Fit:
+    """Climb a little from the likeliest point of each group, then all the way from the best of those.
+
+    The best cold start is followed to the end even if a warm one leads. A warm start begins at its parent's
+    fit, so it often leads early and then stays there.
+    """
     space = Space(kernel)
+    from_cold = _best_trial(space, data, cold, bounds)
+    from_warm = _best_trial(space, data, warm, bounds)
+    trials = [from_cold, from_warm] if from_warm.loss < from_cold.loss else [from_cold]
+    ends = [
+        _climb(space, data, trial.point, bounds, _FINAL_STEPS) for trial in trials if trial.loss < math.inf
+    ]
+    if not ends:
+        raise FloatingPointError("its matrix is not finite and positive definite at any starting point")
+    point = min(ends, key=lambda end: end.loss).point
+    with torch.no_grad():
+        solved = gaussian.solve(space.covariance(torch.tensor(point), data.x), data.y)
+    misfit = 2 * gaussian.negative_log_likelihood(solved, data.y).item()
+    return Fit(point, solved.mean.item(), misfit + (space.size + 1) * math.log(len(data.y)))
+
+
+def bic_of_noise(data: Data) -> float:
+    """Return the BIC of a constant mean and Gaussian noise, with no kernel."""
+    count = len(data.y)
+    variance = data.y.var(correction=0).item()
+    return count * (math.log(2 * math.pi * variance) + 1) + 2 * math.log(count)
+
+
+def _best_trial(space: Space, data: Data, groups: list[np.ndarray], bounds: np.ndarray) -> _Reached:
+    """Climb a little from the likeliest point of each group. The loss is infinite if none is usable."""
     trials = []
     for group in groups:
         points = group.clip(*bounds)
         losses = _losses(space, data, points, gaussian.negative_log_likelihood)
         if np.isfinite(losses.min()):
             trials.append(_climb(space, data, points[losses.argmin()], bounds, _TRIAL_STEPS))
-    loss, point = min(trials, key=lambda trial: trial[0], default=(math.inf, bounds[0]))
-    if loss == math.inf:
-        raise FloatingPointError("its matrix is not finite and positive definite at any starting point")
-    _, point = _climb(space, data, point, bounds, _FINAL_STEPS)
-    with torch.no_grad():
-        solved = gaussian.solve(space.covariance(torch.tensor(point), data.x), data.y)
-    misfit = 2 * gaussian.negative_log_likelihood(solved, data.y).item()
-    return Fit(point, solved.mean.item(), misfit + (space.size + 1) * math.log(len(data.y)))
+    return min(trials, key=lambda trial: trial.loss, default=_Reached(math.inf, bounds[0]))
 
 
 @torch.no_grad()
@@ -57,11 +85,9 @@ def _losses(
     return np.array(torch.cat(losses).tolist())
 
 
-def _climb(
-    space: Space, data: Data, start: np.ndarray, bounds: np.ndarray, steps: int
-) -> tuple[float, np.ndarray]:
+def _climb(space: Space, data: Data, start: np.ndarray, bounds: np.ndarray, steps: int) -> _Reached:
     """Run L-BFGS, and return the lowest loss that it met, and where."""
-    best = (math.inf, start)
+    best = _Reached(math.inf, start)
     stride = _strides(space, data, start)
 
     def objective(offset: np.ndarray) -> tuple[float, np.ndarray]:
@@ -69,9 +95,9 @@ def _climb(
         point = (start + stride * offset).clip(*bounds)
         loss, gradient = _loss_and_gradient(space, data, point)
         if not (math.isfinite(loss) and np.isfinite(gradient).all()):
-            return (best[0] - origin + 1 if best[0] < math.inf else 0), np.zeros_like(point)  # turn back
-        if loss < best[0]:
-            best = (loss, point)
+            return (best.loss - origin + 1 if best.loss < math.inf else 0), np.zeros_like(point)  # turn back
+        if loss < best.loss:
+            best = _Reached(loss, point)
         return loss - origin, gradient * stride
 
     origin = math.log(data.y.std())  # taken off, so that stopping does not depend on the units of y
@@ -102,9 +128,11 @@ def _loss_and_gradient(space: Space, data: Data, at: np.ndarray) -> tuple[float,
 def _strides(space: Space, data: Data, point: np.ndarray) -> np.ndarray:
     """Shorten the steps in a period by the number of its cycles, or they would leap over its narrow peak."""
     stride = np.ones_like(point)
-    span = (data.x.amax(0) - data.x.amin(0)).max().item()
+    inputs = dict(scales.inputs_of(space.kernel, data.x))
     for slot in space.slots:
         if slot.name in ("period_length", "mixture_means") and slot.limits[1] is None:
+            x = inputs[slot.owner]
+            span = (x.amax(0) - x.amin(0)).max().item() or 1.0  # a column may be constant
             sign = 1 if slot.name == "period_length" else -1
             stride[slot.columns] = np.clip(np.exp(sign * point[slot.columns]) / span / 10, 1e-4, 1)
     return stride

@@ -33,6 +33,7 @@ class Priors:
         self.table[:, -1] = noise + math.log(1e-4) * (1 - _LEVELS)
         self.undrawable: list[str] = []  # the kernel's priors that are on no single hyperparameter
         self.likely: dict[Slot, Tensor] = {}
+        self.inputs: dict[Slot, Tensor] = {}  # the columns of x that reach each
         self._own: set[Slot] = set()
         self._floors: dict[Slot, Tensor] = {}
         self._bounded: list[Slot] = []
@@ -42,6 +43,7 @@ class Priors:
             for module, x in scales.inputs_of(space.kernel, data.x):
                 for slot in space.slots:
                     if slot.owner is module:
+                        self.inputs[slot] = x
                         self._scale_to_inputs(slot, x, data.y)
                 self._scale_to_outputs(module, x, data.y)
 

@@ -3,15 +3,17 @@
 import math
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from gpytorch.kernels import Kernel
 from numpy.typing import ArrayLike
 
 from graphser._terminal import printable
+from graphser.errors import GraphserError
 from graphser.selection.data import Data
-from graphser.selection.fitting import Fit
+from graphser.selection.fitting import Fit, bic_of_noise
+from graphser.selection.model import SelectedGP, fitted_model
 from graphser.selection.plotting import FittedKernel, draw
 from graphser.selection.space import Space
 from graphser.selection.structures import Candidate, converted
@@ -20,13 +22,16 @@ from graphser.selection.workers import Failure
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_LEAST_GAIN = 2.0  # in BIC; a smaller one is odds of under three to one, which chance often gives
+
 
 @dataclass(frozen=True)
 class Ranked:
     """One kernel of a ranking, with how well it fits.
 
     Attributes:
-        key: The key that a `Repository` would give it.
+        key: The key that a `Repository` would give it. If an earlier kernel of the search has that key,
+            this one has a suffix, such as `-2`.
         kernel: The fitted kernel, or None if it failed.
         probability: Its probability by the method of the search. Those of a ranking sum to 1.
         bic: The Bayesian information criterion. Lower is better.
@@ -43,6 +48,31 @@ class Ranked:
     mean: float = math.nan
     error: str | None = None
 
+    # The Selection sets this. It is no field, so that a table made of entries does not hold the data.
+    _data: ClassVar[Data | None] = None
+
+    def model(self) -> SelectedGP:
+        """Build the Gaussian process of this kernel, with its fitted mean and noise and the search's data.
+
+        Returns:
+            A new GPyTorch `ExactGP` in evaluation mode, which predicts in the units of the data. It has
+            double precision and is on the device of `x`. It loads with no more trust than its kernel needs.
+
+        Raises:
+            GraphserError: The kernel could not be fitted.
+
+        Example:
+            >>> runner_up = result.ranking[1].model()
+        """
+        if self.kernel is None:
+            raise GraphserError(
+                f"{self.key} has no model, because it could not be fitted ({self.error}). "
+                "Take an entry whose `error` is None."
+            )
+        if self._data is None:
+            raise GraphserError("This entry has no data to make a model of. Take one from `result.ranking`.")
+        return fitted_model(self.kernel, self.noise, self.mean, self._data)
+
 
 def ranked(candidate: Candidate, outcome: Fit | Failure, data: Data) -> Ranked:
     if isinstance(outcome, Failure):
@@ -51,6 +81,31 @@ def ranked(candidate: Candidate, outcome: Fit | Failure, data: Data) -> Ranked:
     return Ranked(
         candidate.key, kernel, bic=outcome.bic, noise=math.exp(outcome.point[-1]), mean=outcome.mean
     )
+
+
+def noise_verdict(best: Ranked, data: Data) -> str | None:
+    """Return a message if the best kernel is no better than noise alone."""
+    baseline = bic_of_noise(data)
+    if best.bic < baseline - _LEAST_GAIN:
+        return None
+    return (
+        f"The best kernel is no better than noise alone: its BIC is {best.bic:.1f}, and that of a constant "
+        f"mean with noise is {baseline:.1f}. Try other candidates, or more data."
+    )
+
+
+def _table(ranking: list[Ranked]) -> list[str]:
+    """Return the lines of the printed ranking."""
+    keys = [printable(entry.key) for entry in ranking]
+    width = max(map(len, keys))
+    lines = [f"rank  {'kernel':<{width}}  probability        BIC      noise"]
+    for rank, (key, entry) in enumerate(zip(keys, ranking), 1):
+        if entry.error is None:
+            figures = f"{entry.probability:11.3f}  {entry.bic:9.1f}  {entry.noise:9.3g}"
+            lines.append(f"{rank:4}  {key:<{width}}  {figures}")
+        else:
+            lines.append(f"   -  {key:<{width}}  failed: {printable(entry.error)}")
+    return lines
 
 
 class Selection:
@@ -65,18 +120,27 @@ class Selection:
         self.ranking = ranking
         self.best = ranking[0].kernel
         self._data = data
+        for entry in ranking:
+            object.__setattr__(entry, "_data", data)  # an entry is frozen
 
     def __repr__(self) -> str:
-        keys = [printable(entry.key) for entry in self.ranking]
-        width = max(map(len, keys))
-        lines = [f"rank  {'kernel':<{width}}  probability        BIC      noise"]
-        for rank, (key, entry) in enumerate(zip(keys, self.ranking), 1):
-            if entry.error is None:
-                figures = f"{entry.probability:11.3f}  {entry.bic:9.1f}  {entry.noise:9.3g}"
-                lines.append(f"{rank:4}  {key:<{width}}  {figures}")
-            else:
-                lines.append(f"   -  {key:<{width}}  failed: {printable(entry.error)}")
+        lines = _table(self.ranking)
+        if verdict := noise_verdict(self.ranking[0], self._data):
+            lines.append(verdict)
         return "\n".join(lines)
+
+    def model(self) -> SelectedGP:
+        """Build the Gaussian process of the best kernel, as `ranking[0].model()` does.
+
+        Returns:
+            A new GPyTorch `ExactGP` in evaluation mode, which predicts in the units of the data.
+
+        Example:
+            >>> model = result.model()
+            >>> forecast = model(new_x).mean
+            >>> graphser.save(model, "best.gser")
+        """
+        return self.ranking[0].model()
 
     def plot(
         self,

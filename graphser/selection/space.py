@@ -49,7 +49,10 @@ class Slot:
         return (value - low).log() if high is None else ((value - low) / (high - low)).logit()
 
     def current(self) -> Tensor:
-        raw = self.parameter.detach()
+        return self.coordinates_of_raw(self.parameter.detach())
+
+    def coordinates_of_raw(self, raw: Tensor) -> Tensor:
+        """Return where the parameter lies when it holds this raw value."""
         return self.coordinate(raw if self.constraint is None else self.constraint.transform(raw)).flatten()
 
     def put(self, coordinates: Tensor) -> None:

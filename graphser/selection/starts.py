@@ -5,12 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 import xxhash
+from torch import nn
 
 from graphser._terminal import progress
 from graphser.selection import fitting
 from graphser.selection.data import Data
 from graphser.selection.priors import Priors
-from graphser.selection.structures import Candidate
+from graphser.selection.space import Slot
+from graphser.selection.structures import Candidate, ParentFit
 from graphser.selection.workers import Failure, Workers, attempt
 
 _GROUP = 24  # starting points, of which the likeliest is climbed from
@@ -32,25 +34,58 @@ def fit_all(
             advance(1)
 
 
-def _plan(candidate: Candidate, data: Data, seed: int) -> tuple[list[np.ndarray], np.ndarray]:
-    """Return groups of starting points, and the bounds of the fit. They depend on no other candidate."""
-    rng = np.random.default_rng([seed, xxhash.xxh3_64_intdigest(candidate.identity.encode())])
+def _plan(
+    candidate: Candidate, data: Data, seed: int
+) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray]:
+    """Return groups of cold starting points, groups of warm ones, and the bounds of the fit.
+
+    The cold points depend only on the kernel's form, its given values and the seed. So a grown kernel gets
+    all that it would get as a candidate, however that is spelled. The warm points use its parent's fit.
+    """
+    rng = np.random.default_rng([seed, xxhash.xxh3_64_intdigest(candidate.form.text.encode())])
     priors = Priors(candidate.kernel, data)
-    groups = [priors.at(rng.random((_GROUP, priors.space.size))) for _ in range(3)]
-    for slot, values in priors.likely.items():
-        table = np.array(values.tolist())
-        for group, rows in ((groups[0], len(table)), (groups[1], 1 if data.x.shape[1] == 1 else len(table))):
+    trainable = [parameter for parameter in candidate.kernel.parameters() if parameter.requires_grad]
+    slots = dict(zip(trainable, priors.space.slots, strict=True))
+    slots_in_order = [slots[parameter] for parameter in candidate.form.parameters]
+
+    at_any_peak, at_strongest_peak, anywhere = _draw(priors, slots_in_order, rng)
+    anywhere[: _GROUP // 4, :-1] = priors.current[:-1].tolist()  # the values that the user gave it
+    cold = [at_any_peak, at_strongest_peak, anywhere]
+    if candidate.parent_fit is None:
+        return cold, [], priors.bounds()
+
+    at_any_peak, _, anywhere = _draw(priors, slots_in_order, rng)
+    warm = [at_any_peak, anywhere]
+    for group in warm:
+        _inherit(group, candidate.parent_fit, slots)
+    return cold, warm, priors.bounds()
+
+
+def _draw(priors: Priors, slots: list[Slot], rng: np.random.Generator) -> list[np.ndarray]:
+    """Draw three groups from the priors, handing out the random numbers in the order of `slots`.
+
+    In the first, periods lie at any peak of the periodogram. In the second they lie at the strongest, if
+    there is one column. The third is left as drawn.
+    """
+    coordinates = np.arange(priors.space.size)
+    order = np.concatenate([*(coordinates[slot.columns] for slot in slots), coordinates[-1:]])
+    groups = [priors.at(rng.random((_GROUP, len(order)))[:, order.argsort()]) for _ in range(3)]
+    for slot in slots:
+        if slot not in priors.likely:
+            continue
+        table = np.array(priors.likely[slot].tolist())
+        has_one_column = priors.inputs[slot].shape[1] == 1
+        for group, rows in ((groups[0], len(table)), (groups[1], 1 if has_one_column else len(table))):
             chosen = table[rng.integers(rows, size=(_GROUP, table.shape[1])), np.arange(table.shape[1])]
             group[:, slot.columns] = np.where(np.isfinite(chosen), chosen, group[:, slot.columns])
-    current = np.array(priors.current.tolist())
-    if candidate.added is None or candidate.noise is None:
-        groups[2][: _GROUP // 4, :-1] = current[:-1]  # the values that the user gave it
-    else:
-        added = set(map(id, candidate.added.parameters()))
-        trainable = [parameter for parameter in candidate.kernel.parameters() if parameter.requires_grad]
-        for group in (groups[0], groups[2]):  # what is fitted already stays as it is
-            group[: _GROUP // 2, -1] = math.log(candidate.noise)
-            for slot, parameter in zip(priors.space.slots, trainable, strict=True):
-                if id(parameter) not in added:
-                    group[:, slot.columns] = current[slot.columns]
-    return groups, priors.bounds()
+    return groups
+
+
+def _inherit(group: np.ndarray, parent_fit: ParentFit, slots: dict[nn.Parameter, Slot]) -> None:
+    """Put the parent's fitted values in each point of a group, and its noise in half of them."""
+    group[: _GROUP // 2, -1] = math.log(parent_fit.noise)
+    for parameter, slot in slots.items():
+        if parameter in parent_fit.values:
+            fitted = slot.coordinates_of_raw(parent_fit.values[parameter])
+            # A value that was rounded onto the edge of its constraint has no finite coordinate.
+            group[:, slot.columns] = fitted.nan_to_num(0.0).clamp(-100, 100).tolist()

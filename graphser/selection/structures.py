@@ -1,40 +1,67 @@
-"""The kernels to try: the user's candidates, and sums and products grown from the best."""
+"""The kernels to try, as private copies of the user's candidates."""
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import xxhash
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
 from torch import nn
 
 from graphser.repository.keys import key_for
+from graphser.selection.identity import Form, form_of, identity_of
 from graphser.selection.space import gram
 
 _AMPLITUDES = ("raw_outputscale", "raw_variance", "raw_constant", "raw_mixture_weights")
 
 
+class ParentFit(NamedTuple):
+    """The fit of the kernel from which a candidate was grown."""
+
+    values: dict[nn.Parameter, torch.Tensor]  # the fitted raw value of each parameter that it inherits
+    noise: float
+
+
 @dataclass
 class Candidate:
-    """A private copy of a kernel, in double precision."""
+    """A private copy of a kernel, unfitted and in double precision."""
 
     kernel: Kernel
-    added: Kernel | None = None  # of a grown kernel, the part that has not been fitted yet
-    noise: float | None = None  # and the noise that the rest was fitted with
+    parent_fit: ParentFit | None = None
     key: str = field(init=False)
     identity: str = field(init=False)
 
     def __post_init__(self) -> None:
         self.key = key_for(self.kernel)
-        self.identity = f"{self.key}/{_fixed_values(self.kernel)}"
+        self.identity = identity_of(self.kernel)
+
+    @functools.cached_property
+    def form(self) -> Form:
+        return form_of(self.kernel)
+
+
+def make_keys_distinct(candidates: list[Candidate], taken: Iterable[str] = ()) -> None:
+    """Add `-2`, `-3` and so on to each key that is taken, or that an earlier candidate has."""
+    used = set(taken)
+    for candidate in candidates:
+        plain_key, number = candidate.key, 1
+        while candidate.key in used:
+            number += 1
+            candidate.key = f"{plain_key}-{number}"
+        used.add(candidate.key)
+
+
+def working_copy(kernel: Kernel) -> Kernel:
+    """Return a copy in double precision on the CPU."""
+    return converted(copy.deepcopy(kernel), torch.device("cpu"), torch.float64)
 
 
 def prepared(kernel: Kernel) -> Kernel:
     """Return a copy to work on, in which each term has an amplitude."""
-    return _scaled(_copy(kernel))
+    return _scaled(working_copy(kernel))
 
 
 def primed(kernel: Kernel, x: torch.Tensor) -> Kernel:
@@ -49,18 +76,17 @@ def primed(kernel: Kernel, x: torch.Tensor) -> Kernel:
     return kernel
 
 
-def grown(best: Kernel, noise: float, bases: list[Kernel]) -> Iterator[Candidate]:
-    """Yield the best kernel plus each base, times each base, and with one of its terms times each base."""
-    for base in bases:
-        added = _copy(base)
-        yield Candidate(AdditiveKernel(*_parts(_copy(best)), *_parts(added)), added, noise)
-        factor = base.base_kernel if type(base) is ScaleKernel else base  # one amplitude is enough
-        added = _copy(factor)
-        yield Candidate(_times(_copy(best), added), added, noise)
-        for index in range(len(_parts(best)) if len(_parts(best)) > 1 else 0):
-            terms, added = _parts(_copy(best)), _copy(factor)
-            terms[index] = _times(terms[index], added)
-            yield Candidate(AdditiveKernel(*terms), added, noise)
+def is_tied_to_columns(kernel: Kernel) -> bool:
+    """Tell whether a kernel, or a part of it, chooses its columns or is built for several."""
+    parts = [part for part in kernel.modules() if isinstance(part, Kernel)]
+    return any(part.active_dims is not None or part.ard_num_dims not in (None, 1) for part in parts)
+
+
+def on_column(kernel: Kernel, column: int) -> Kernel:
+    """Return a copy that sees one column, as if each of its parts had been built with `active_dims`."""
+    kernel = working_copy(kernel)
+    _restrict(kernel, column)
+    return kernel
 
 
 def amplitude_of(kernel: Any) -> tuple[nn.Module, str] | None:
@@ -87,24 +113,13 @@ def _scaled(kernel: Kernel) -> Kernel:
     return kernel if amplitude_of(kernel) else ScaleKernel(kernel).double()
 
 
-def _copy(kernel: Kernel) -> Kernel:
-    return converted(copy.deepcopy(kernel), torch.device("cpu"), torch.float64)
-
-
-def _parts(kernel: Kernel, kind: Any = AdditiveKernel) -> list[Kernel]:
-    return list(kernel.kernels) if type(kernel) is kind and kernel.active_dims is None else [kernel]
-
-
-def _times(first: Kernel, second: Kernel) -> Kernel:
-    return ProductKernel(*_parts(first, ProductKernel), *_parts(second, ProductKernel))
-
-
-def _fixed_values(kernel: Kernel) -> str:
-    """Digest what a key leaves out but a fit cannot change, such as a frozen period."""
-    fixed = []
-    for module in kernel.modules():
-        if isinstance(module, Kernel):
-            for name, value in (vars(module) | module._buffers | module._parameters).items():
-                if isinstance(value, torch.Tensor) and not value.requires_grad and name[0] != "_":
-                    fixed.append(f"{type(module).__name__}.{name}={value.float().tolist()}")
-    return xxhash.xxh3_64_hexdigest(" ".join(sorted(fixed)).encode())
+def _restrict(kernel: Kernel, column: int) -> None:
+    if type(kernel) in (AdditiveKernel, ProductKernel):
+        for part in kernel.kernels:
+            _restrict(part, column)
+    elif type(kernel) is ScaleKernel:
+        _restrict(kernel.base_kernel, column)
+        # It calls its base's `forward`, which chooses no columns, so its constructor copies the choice.
+        kernel.active_dims = kernel.base_kernel.active_dims
+    else:
+        kernel.active_dims = torch.tensor([column], device="cpu")

@@ -75,7 +75,7 @@ def test_the_score_is_gpytorchs_likelihood_at_its_maximum():
     x, y = drawn("Scale(Matern)")
     prior = P.GammaPrior(3.0, 2.0)
     (entry,) = select_kernel([K.MaternKernel(1.5, lengthscale_prior=prior)], x, 30 * y + 5, seed=0).ranking
-    model = runpy.run_path(EXAMPLE)["Forecaster"](x, 30 * y + 5, entry)
+    model = entry.model().train()
     total = len(y) * gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)(model(x), 30 * y + 5)
     likelihood = total - prior.log_prob(entry.kernel.base_kernel.lengthscale).sum()
     assert entry.bic == pytest.approx(-2 * likelihood.item() + 4 * math.log(len(y)), abs=1e-3)
@@ -181,6 +181,10 @@ def test_several_columns_from_a_table():
         ({"method": "abc"}, "no method 'abc'"),
         ({"depth": 0}, "depth is 0"),
         ({"method": "abc-smc", "depth": 2}, "Only method"),
+        ({"beam": 0}, "beam is 0"),
+        ({"beam": 1.5}, "beam is 1.5"),
+        ({"method": "abc-smc", "beam": 2}, "Leave beam out"),
+        ({"per_dimension": [0]}, "Give True or False"),
         ({"quantile": 1}, "between 0 and 1"),
         ({"repository": "kernels.db"}, "give a Repository"),
         ({"executor": 4}, "not a concurrent"),
