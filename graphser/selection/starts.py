@@ -1,5 +1,6 @@
 """Plan the fits of several candidates, and run them."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -16,6 +17,8 @@ from graphser.selection.structures import Candidate, ParentFit
 from graphser.selection.workers import Failure, Workers, attempt
 
 _GROUP = 24  # starting points, of which the likeliest is climbed from
+_GRID_OF_LENGTHSCALES = np.linspace(0.1, 0.9, 6)  # as quantiles of the priors
+_GRID_OF_NOISES = np.linspace(0.3, 0.9, 4)
 
 
 def fit_all(
@@ -51,6 +54,8 @@ def _plan(
     at_any_peak, at_strongest_peak, anywhere = _draw(priors, slots_in_order, rng)
     anywhere[: _GROUP // 4, :-1] = priors.current[:-1].tolist()  # the values that the user gave it
     cold = [at_any_peak, at_strongest_peak, anywhere]
+    if periods := [slot for slot in priors.likely if slot.name == "period_length"]:
+        cold.append(_grid_at_strongest_peak(priors, periods))
     if candidate.parent_fit is None:
         return cold, [], priors.bounds()
 
@@ -79,6 +84,26 @@ def _draw(priors: Priors, slots: list[Slot], rng: np.random.Generator) -> list[n
             chosen = table[rng.integers(rows, size=(_GROUP, table.shape[1])), np.arange(table.shape[1])]
             group[:, slot.columns] = np.where(np.isfinite(chosen), chosen, group[:, slot.columns])
     return groups
+
+
+def _grid_at_strongest_peak(priors: Priors, periods: list[Slot]) -> np.ndarray:
+    """Return a group that owes nothing to chance, with each period at the periodogram's strongest peak.
+
+    The likeliest of a few random points often has a periodic part so flat that the fit then drops it. Here
+    that part stays at the middle of its priors, and only the other lengthscales and the noise vary.
+    """
+    grid = np.array(list(itertools.product(_GRID_OF_LENGTHSCALES, _GRID_OF_NOISES)))
+    quantiles = np.full((len(grid), priors.space.size), 0.5)
+    quantiles[:, -1] = grid[:, 1]
+    periodic_parts = [slot.owner for slot in periods]
+    for slot in priors.space.slots:
+        if slot.name == "lengthscale" and slot.owner not in periodic_parts:
+            quantiles[:, slot.columns] = grid[:, :1]
+    group = priors.at(quantiles)
+    for slot in periods:
+        peak = np.array(priors.likely[slot][0].tolist())
+        group[:, slot.columns] = np.where(np.isfinite(peak), peak, group[:, slot.columns])
+    return group
 
 
 def _inherit(group: np.ndarray, parent_fit: ParentFit, slots: dict[nn.Parameter, Slot]) -> None:

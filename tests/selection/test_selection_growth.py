@@ -75,6 +75,16 @@ def test_a_product_on_the_sunspots_fits_as_well_as_it_does_alone():
     assert product.bic <= alone.bic + 0.01
 
 
+def test_the_sunspot_cycle_is_found_from_an_unlucky_seed():
+    from statsmodels.datasets import sunspots
+
+    years = sunspots.load_pandas().data[:280]
+    # With this seed, each random starting point ends in a fit that has dropped the periodic factor.
+    result = select_kernel([K.RBFKernel() * K.PeriodicKernel()], years.YEAR, years.SUNACTIVITY, seed=10)
+    assert periods_of(result.best) == [pytest.approx(10.5, abs=1)]
+    assert result.ranking[0].bic < 2375
+
+
 def test_a_product_with_a_linear_kernel_is_charged_for_one_amplitude():
     x = torch.linspace(0, 10, 30, dtype=torch.float64)
     y = x * (2 * x).sin() + 0.1 * (99 * x.square()).sin()
