@@ -1,6 +1,6 @@
 """How often `select_kernel` recovers the structure that data was drawn from, and how long it takes.
 
-    OMP_NUM_THREADS=1 python benchmarks/kernel_search.py [--draws 3] [--beam 1]
+    OMP_NUM_THREADS=1 python benchmarks/kernel_search.py [--draws 4] [--beam 1]
 
 Each draw is a sample of a Gaussian process at 80 uniform points in [0, 10], scaled to a standard deviation
 of 1, plus noise of 0.1. The search has four candidates and a depth of 2, and goes by column if there are two.
@@ -91,7 +91,7 @@ def search(x, y, seed, beam):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--draws", type=int, default=3, help="data sets for each structure")
+    parser.add_argument("--draws", type=int, default=4, help="data sets for each structure")
     parser.add_argument("--beam", type=int, default=1)
     arguments = parser.parse_args()
     print("| true structure | recovered | median CPU seconds | found instead |\n|---|---|---|---|")

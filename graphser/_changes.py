@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from graphser._core import Restored, Walker, objects_in
+from graphser._core import Restored, Walker, descendants, objects_in
 from graphser._terminal import warn
 from graphser.errors import GraphserError, RestoreError
 from graphser.graph.graph import outermost
@@ -104,6 +104,7 @@ def _change(index: Index, options: LoadOptions) -> None:
             "Only load and rebuild take those."
         )
     # Up to here nothing has changed, so a mistake in the options leaves a live model as it was.
+    _drop_state_around({id(index.modules[name]) for name, mode in modes.items() if mode == "remove"}, index)
     batchnorm.apply(index, modes)
     freezing.apply(decisions)
     batchnorm.apply(index, {name: mode for name, mode in modes.items() if mode == "const"})  # outranks unlock
@@ -118,6 +119,15 @@ def _change(index: Index, options: LoadOptions) -> None:
 
         make_dense(index, options.get("example_inputs"))
     clear_caches(index.modules.values())
+
+
+def _drop_state_around(changed_ids: set[int], index: Index) -> None:
+    """Have each module around these, whose outputs change, drop what held only for the old outputs."""
+    for module in index.modules.values() if changed_ids else ():
+        rules = rules_for(type(module)).on_new_values
+        if rules and not changed_ids.isdisjoint(map(id, descendants(module))):
+            for rule in rules:
+                rule(module)
 
 
 def _plain(option: Any) -> Any:

@@ -10,6 +10,7 @@ from gpytorch.kernels import Kernel
 from numpy.typing import ArrayLike
 
 from graphser._terminal import printable
+from graphser.description.formulas import kernel_formula
 from graphser.errors import GraphserError
 from graphser.selection.data import Data
 from graphser.selection.fitting import Fit, bic_of_noise
@@ -98,11 +99,11 @@ def _table(ranking: list[Ranked]) -> list[str]:
     """Return the lines of the printed ranking."""
     keys = [printable(entry.key) for entry in ranking]
     width = max(map(len, keys))
-    lines = [f"rank  {'kernel':<{width}}  probability        BIC      noise"]
+    lines = [f"rank  {'kernel':<{width}}  probability        BIC      noise  formula"]
     for rank, (key, entry) in enumerate(zip(keys, ranking), 1):
         if entry.error is None:
             figures = f"{entry.probability:11.3f}  {entry.bic:9.1f}  {entry.noise:9.3g}"
-            lines.append(f"{rank:4}  {key:<{width}}  {figures}")
+            lines.append(f"{rank:4}  {key:<{width}}  {figures}  {kernel_formula(entry.kernel)}")
         else:
             lines.append(f"   -  {key:<{width}}  failed: {printable(entry.error)}")
     return lines

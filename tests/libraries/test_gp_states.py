@@ -182,3 +182,19 @@ def test_a_copied_pairwise_gp_copies_as_before():
     assert "__deepcopy__" in vars(original)
     assert roundtrip(original, trust=["botorch"]).__deepcopy__ is not None
     assert roundtrip(copied, trust=["botorch"]).__deepcopy__ is None
+
+
+def test_a_script_is_written_only_for_a_conditioning_that_the_gp_computes_again():
+    with pytest.raises(graphser.GraphserError, match="noise of their own"):
+        graphser.to_python(conditioned())
+    fantasy = regression(5).get_fantasy_model(POINT, torch.zeros(1, dtype=torch.double))
+    assert "Conditioning" not in graphser.to_python(fantasy)
+    with pytest.raises(graphser.GraphserError, match="only a load can make"):
+        graphser.to_python(gpytorch.kernels.RBFKernel().to_random_module())
+
+
+def test_removing_a_batch_norm_inside_a_conditioned_gp_ends_the_conditioning_aloud():
+    model = conditioned()
+    model.features = nn.BatchNorm1d(1).eval()
+    with pytest.warns(UserWarning, match="conditioned with noise="):
+        graphser.apply(model, batchnorm="remove")

@@ -37,6 +37,7 @@ def assert_same_posterior(got, want):
 # pickle drops a tensor's hooks, class and overlap with others, and refuses the rest whatever the model says.
 BEYOND_PICKLE = {"rows_frozen_by_gradient_hook", "parameter_subclass", "parameters_are_views_of_one_buffer"}
 BEYOND_PICKLE |= zoo.MAY_REFUSE.keys()
+BEYOND_PICKLE.add("statically_quantized")  # whose own `__setstate__` leaves it without a module's tables
 SLOW_TO_IMPORT = {"transformers_gpt2", "botorch_single_task"}
 
 

@@ -12,6 +12,7 @@ from test_selection import METHODS, Broken, drawn, each_method
 
 import graphser
 from graphser import GraphserError, select_kernel
+from graphser.description.formulas import kernel_formula
 from graphser.selection.data import checked
 from graphser.selection.model import fitted_model
 
@@ -101,3 +102,4 @@ def test_noise_alone_is_named(options):
     with warnings.catch_warnings(action="error"):
         result = select_kernel([K.LinearKernel()], x, y + x, seed=0, **options)
     assert "noise alone" not in str(result)
+    assert str(result).splitlines()[1].endswith(kernel_formula(result.best))

@@ -80,8 +80,11 @@ def test_the_zoo(name, recording):
         with recording():
             model, probe = zoo.CASES[name]()
         has_constructor = recording is graphser.GraphManager and way is not stored
-        if "views_of_one_buffer" in name or (name.startswith("lambda") and not has_constructor):
-            with pytest.raises(graphser.GraphserError, match="Cannot write (flat|act) as code"):
+        is_never_written = "views_of_one_buffer" in name or name == "statically_quantized"
+        if is_never_written or (name.startswith("lambda") and not has_constructor):
+            with pytest.raises(
+                graphser.GraphserError, match="Cannot write (flat|act|.*_packed_params) as code"
+            ):
                 graphser.to_python(way(model))
         else:
             assert_same_results(probe, rebuilt(model, graphser.to_python(way(model))), model)

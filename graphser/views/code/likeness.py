@@ -44,7 +44,7 @@ def is_alike(made: Any, saved: Any, unique: set[int], before_reading: Callable[[
         if parts_a is None or parts_b is None:
             if type(a).__eq__ is object.__eq__:
                 return parts_a is parts_b and hasattr(a, "__dict__")  # two instances without attributes
-            return repr(a) == repr(b) or (a == b) is True
+            return not isinstance(a, torch.ScriptObject) and (repr(a) == repr(b) or (a == b) is True)
         if not isinstance(a, tuple):  # a tuple may be short-lived, and its id used again
             assumed.add((id(a), id(b)))
         return len(parts_a) == len(parts_b) and all(map(alike, parts_a, parts_b))

@@ -64,6 +64,8 @@ class Writer(WriterState):
             raise Unwritable(
                 f"a {summary.short(node.cls)} was saved by its own __getstate__, so load the file first"
             )
+        if any(key.startswith("_graphser_") for key in node.attributes):  # a rule's note for the load
+            raise Unwritable(f"a {summary.short(node.cls)} has state that only a load can make")
         if node.shared_tables:
             raise Unwritable(f"its {', '.join(node.shared_tables)} is also held elsewhere")
         spelt = self.values.code(node.cls)

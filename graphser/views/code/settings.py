@@ -11,7 +11,7 @@ from graphser.graph.entries import HooksEntry, WrappedHookEntry, entry_of
 from graphser.views.code.script import Code, Unwritable, call, literal
 from graphser.views.code.simulation import Unknown
 from graphser.views.code.writer_state import WriterState
-from graphser.views.reading import children, mapping
+from graphser.views.reading import children, is_object_of, mapping
 from graphser.views.summary import batchnorm_mode
 
 # For each table of hooks: the method that adds to it, and its options with the tables that hold them.
@@ -34,6 +34,7 @@ _PARAMETRIZATIONS = {
     "_SpectralNorm": ("spectral_norm", ["n_power_iterations", "eps", "dim"]),
     "_Orthogonal": ("orthogonal", []),
 }
+_CONDITIONING = "graphser.libraries.gpytorch.conditioning.Conditioning"
 
 
 def branch(writer: WriterState, name: str) -> list[str]:
@@ -73,13 +74,12 @@ def assign(writer: WriterState, name: str) -> None:
                 _register_hooks(writer, name, table)
     for key, term in node.attributes.items():
         is_flag = key in ("training", NON_PERSISTENT, *TABLES) or is_hook_table(key, BLANK.get(key))
-        if (
-            is_flag
-            or (name, key) in writer.written
-            or (key in state and writer.simulation.matches(term, state[key]))
-        ):
+        if is_flag or (name, key) in writer.written:
+            continue
+        if key in state and writer.simulation.matches(term, state[key]):
             continue
         with writer.at(name, key):
+            term = _without_conditioning(writer, term)
             if key == "_priors" and _register_priors(
                 writer, name, mapping(writer.graph, term), state.get(key)
             ):
@@ -91,6 +91,15 @@ def assign(writer: WriterState, name: str) -> None:
     if batchnorm_mode(writer.graph, node):
         show_mode = Name("graphser.transforms.modes", "show_mode_in_repr")
         writer.script.add(call(writer.values.code(show_mode), place.code))
+
+
+def _without_conditioning(writer: WriterState, term: Term) -> Term:
+    """Put None in place of a GP's stored factors if it computes them again, and else refuse them."""
+    if not is_object_of(writer.graph, term, _CONDITIONING):
+        return term
+    if mapping(writer.graph, term).get("has_own_noise"):
+        raise Unwritable("the GP is conditioned on observations with a noise of their own")
+    return None
 
 
 def _register_priors(writer: WriterState, name: str, saved: dict[str, Term], made: Any) -> bool:
