@@ -34,7 +34,9 @@ class Hyperparameter(NamedTuple):
 def hyperparameters(node: Node) -> list[Hyperparameter]:
     """List a module's own parameters, with their constrained values."""
     found = []
-    for key, term in node.descriptor.parameters.items():
+    # `pyro_sample_from_prior` turns a parameter into a plain attribute.
+    sampled = {key: term for key, term in node.descriptor.attributes.items() if key.startswith("raw_")}
+    for key, term in (node.descriptor.parameters | sampled).items():
         if info := tensor_info(node.graph, term):
             found.append(Hyperparameter(key, tuple(info.shape), constrained_value(node, key)))
     return found

@@ -5,6 +5,8 @@ in eval mode, where `_original_train_inputs` has the given ones.
 """
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -97,7 +99,8 @@ def keep_training_data(model: Model) -> Iterator[None]:
     targets: Any = vars(model).get("_train_targets")
     likelihood: Any = model._modules.get("likelihood")
     noise = likelihood.noise_covar.noise if isinstance(likelihood, FixedNoiseGaussianLikelihood) else None
-    yield
+    with _without_retransforming(model):
+        yield
     for module, training in modes:
         module.training = training
     if keeps_targets:
@@ -109,6 +112,25 @@ def keep_training_data(model: Model) -> Iterator[None]:
         model._set_transformed_inputs()
     if isinstance(model, PairwiseGP):
         _update_utilities(model)
+
+
+@contextlib.contextmanager
+def _without_retransforming(model: Model) -> Iterator[None]:
+    """Have `load_state_dict` leave the targets alone, unless the outcome transform gets other values.
+
+    Transforming them back and forth is needless then, and fails for variational and Kronecker models.
+    """
+    has_option = "keep_transforms" in inspect.signature(model.load_state_dict).parameters
+    is_needless = not _has_values_to_load(model, "outcome_transform")
+    if not (has_option and is_needless) or "load_state_dict" in vars(model):
+        yield
+        return
+    method: Any = model.load_state_dict
+    vars(model)["load_state_dict"] = functools.partial(method, keep_transforms=False)
+    try:
+        yield
+    finally:
+        del vars(model)["load_state_dict"]
 
 
 @around_override(Model)

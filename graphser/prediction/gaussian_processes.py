@@ -61,6 +61,12 @@ def _is_gpytorch_list(model: object) -> bool:
     return type(model).__call__ is sys.modules[_LISTS].IndependentModelList.__call__  # a subclass may differ
 
 
+def _goes_by_member(model: object, inputs: tuple[Any, ...]) -> bool:
+    """Tell whether each model of a list predicts by itself. BoTorch's does if each has its own input."""
+    has_several_inputs = len(inputs) > 1 and _is_instance(model, _LISTS, "IndependentModelList")
+    return _is_gpytorch_list(model) or (has_several_inputs and is_botorch_model(model))
+
+
 def _is_instance(thing: object, module_name: str, class_name: str) -> bool:
     """A library that has not been imported can have no instances, and is slow to import."""
     module = sys.modules.get(module_name)
@@ -76,7 +82,7 @@ def needs_posterior(model: Any) -> bool:
 
 def model_output(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a model. A BoTorch model gives its posterior, or its values if it is deterministic."""
-    if _is_gpytorch_list(model):
+    if _goes_by_member(model, args):
         return [model_output(member, *own, **kwargs) for member, own in _with_inputs(model, args)]
     if not is_botorch_model(model):
         return model(*args, **kwargs)
@@ -108,7 +114,7 @@ def predictions(model: Any, feed: Feed, rows: range, noisy: bool) -> Prediction 
 
     def predict(gp: Any, /, *args: Any, **kwargs: Any) -> Any:
         inputs = [*args, *kwargs.values()]
-        if _is_gpytorch_list(gp):
+        if _goes_by_member(gp, args):
             return [predict(member, *own, **kwargs) for member, own in _with_inputs(gp, args)]
         if is_botorch_model(gp):
             return _botorch_prediction(gp, _points(gp, inputs), noisy)

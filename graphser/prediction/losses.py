@@ -42,7 +42,8 @@ def evaluate(
         *inputs: Its arguments, as for `predict`.
         targets: The true values, with one row for each sample. Floats take the model's dtype.
         loss: A function of the model's result and the targets of one batch, which returns their mean loss.
-            For a BoTorch model, the result is its posterior. The default needs a GP: it is the negative log
+            For a BoTorch model, the result is its posterior. torch's own losses get a GP's mean.
+            The default needs a GP: it is the negative log
             predictive density of each target by itself, with observation noise, in the data's units.
         batch_size: The most rows in one call of the model.
 
@@ -91,6 +92,9 @@ def evaluate(
 def _given_loss(loss: Loss, model: nn.Module, feed: Feed, rows: range, targets: Tensor) -> _BatchLoss:
     output = feed.call(functools.partial(gaussian_processes.model_output, model), rows)
     targets = _shaped_for(output, model, targets)
+    is_distribution = isinstance(getattr(output, "mean", None), Tensor)
+    if is_distribution and _is_torchs(loss):
+        output = output.mean
     is_class_number = _is_class_loss(loss) and not targets.is_floating_point()
     value = loss(output, targets.long() if is_class_number else targets)
     try:
@@ -107,12 +111,18 @@ def _given_loss(loss: Loss, model: nn.Module, feed: Feed, rows: range, targets: 
 
 def _shaped_for(output: Any, model: nn.Module, targets: Tensor) -> Tensor:
     """Give a GP's targets the shape of its mean. A column and a vector would broadcast to a matrix."""
-    if gaussian_processes.is_botorch_model(model) and targets.ndim == 1:
-        return targets.unsqueeze(-1)
+    if gaussian_processes.is_botorch_model(model):
+        return targets.unsqueeze(-1) if targets.ndim == 1 else targets
     has_no_output_axis = gaussian_processes.is_normal(output) and len(output.event_shape) == 1
     if has_no_output_axis and targets.shape == (*output.event_shape, 1):
         return targets.squeeze(-1)
     return targets
+
+
+def _is_torchs(loss: Loss) -> bool:
+    """Tell whether a loss is one of torch's, which take a tensor and not a distribution."""
+    function = loss.func if isinstance(loss, functools.partial) else loss
+    return str(getattr(function, "__module__", "")).startswith("torch.nn.")
 
 
 def _is_class_loss(loss: Loss) -> bool:

@@ -34,10 +34,13 @@ def adapt(model: nn.Module, own: Mapping[str, Any], theirs: Mapping[str, Stored]
         return adaptation
     for path, module in _modules_by_path(model):
         for rule in rules_for(type(module)).own_data:
+            # What only the model has stays missing: without that transform, the file has other units.
             keys = [join_path(path, key) for key in rule(module)]
+            keys = [key for key in keys if key in theirs or key not in own]
             adaptation.left.update(dict.fromkeys(keys, "it belongs to the model's own data"))
         if not isinstance(module, sys.modules["gpytorch"].Module):
             continue
+        _compare_columns(join_path(path, "active_dims"), own, theirs, adaptation)
         for name, raw in module._parameters.items():
             key = join_path(path, name)
             constraint = module._modules.get(f"{name}_constraint")
@@ -59,6 +62,16 @@ def _modules_by_path(model: nn.Module) -> list[tuple[str, nn.Module]]:
             if child is not None and id(child) not in within:
                 pending.append((join_path(path, name), child, within))
     return found
+
+
+def _compare_columns(
+    key: str, own: Mapping[str, Any], theirs: Mapping[str, Stored], adaptation: Adaptation
+) -> None:
+    """The columns that a kernel reads are a buffer, but are part of its structure."""
+    if key in own and key in theirs and _has_shape_of(theirs[key], own[key]):
+        columns = theirs[key].read().tolist()
+        if columns != own[key].tolist():
+            adaptation.unfit[key] = f"the columns {columns} in place of {own[key].tolist()}"
 
 
 def _is_constraint(module: nn.Module | None) -> bool:

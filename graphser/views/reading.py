@@ -28,6 +28,8 @@ def graph_and_modules(source: Any, *, lenient: bool = False) -> tuple[Graph, dic
     """Return what `graph_of` does, and the live modules by the names of their nodes. A file has none."""
     if is_stored(source):
         return api.inspect(source), {}
+    if hasattr(source, "_read_graph"):  # an entry of a repository
+        return source._read_graph(), {}
     if not (hasattr(source, "state_dict") or isinstance(source, dict | list | tuple)):
         raise GraphserError(f"Expected a model, a Graph or a file, but got {type(source).__name__}.")
     from graphser._core import Walker

@@ -7,9 +7,11 @@ another value under another constraint, or that a model has transformed its data
 import contextlib
 from collections.abc import Iterator
 
+import torch
+
 from graphser._core.registry import OverrideEffects, rules_for
 from graphser._core.restore.assemble import Assembly
-from graphser._core.restore.construction import Construction
+from graphser._core.restore.construction import Construction, MemberOf
 from graphser._core.state import descendants, join_path
 
 
@@ -25,6 +27,7 @@ def following_override_rules(model: Assembly, made: Construction) -> Iterator[No
         yield
         return
     effects = OverrideEffects(changed, given=made.borrowed.keys(), remarks=made.findings.without_effect)
+    kept_values = {member: _parameter(model, member).clone() for member in made.findings.start_otherwise}
     with contextlib.ExitStack() as stack:
         for name in model.plan.held:
             module = model.instances[name]
@@ -34,6 +37,20 @@ def following_override_rules(model: Assembly, made: Construction) -> Iterator[No
                     stack.enter_context(rule(module, name, effects))
         yield
     _excuse_data(model, made)
+    # A rule may have given such a parameter another value on purpose, as for a new constraint.
+    made.findings.start_otherwise = [
+        member for member, value in kept_values.items() if _is_unchanged(_parameter(model, member), value)
+    ]
+
+
+def _parameter(model: Assembly, member: MemberOf) -> torch.Tensor:
+    parameter = vars(model.instances[member.node]).get("_parameters", {}).get(member.member)
+    return torch.empty(0) if parameter is None else parameter.detach()
+
+
+def _is_unchanged(now: torch.Tensor, before: torch.Tensor) -> bool:
+    is_comparable = not now.is_meta and (now.dtype, now.shape) == (before.dtype, before.shape)
+    return not is_comparable or torch.allclose(now, before, rtol=0, atol=0, equal_nan=True)
 
 
 def _excuse_data(model: Assembly, made: Construction) -> None:

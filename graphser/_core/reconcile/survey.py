@@ -119,7 +119,8 @@ def without_call(plan: Plan, name: str) -> RestoreError:
     return RestoreError(
         f"override: the node {name!r} ({plan.graph.nodes[name].cls}) was saved without its constructor's "
         "arguments. To record them, build the model inside `with graphser.GraphManager():` or decorate its "
-        "class with @graphser.register, and save it again. Each argument has to be a value that can be saved."
+        "class with @graphser.register, and save it again. Each argument has to be a value that can be "
+        "saved. Or build the model that you want, and fill it with graphser.load_into."
     )
 
 

@@ -13,6 +13,8 @@ from graphser._core import join_path
 from graphser.rules import OverrideEffects, around_override
 
 _MARGIN = 1e-3  # how far inside its bound a value is put, relative to the bound or to the interval's width
+_WIDEST_RAW = 1e6
+_BISECTIONS = 100
 
 
 class Hyperparameter(NamedTuple):
@@ -44,8 +46,31 @@ def raw_for(value: Tensor, constraint: Interval | None) -> Tensor | None:
     """Return the raw value that means `value` under a constraint, or None if that does not allow it."""
     if constraint is None:
         return value
+    if not constraint.check(value):
+        return None
+    raw = _inverse(value, constraint)
+    return raw if _means(raw, value, constraint) else None
+
+
+def _means(raw: Tensor, value: Tensor, constraint: Interval) -> bool:
+    return bool(raw.isfinite().all()) and torch.allclose(
+        constraint.transform(raw), value, rtol=1e-3, atol=1e-6
+    )
+
+
+def _inverse(value: Tensor, constraint: Interval) -> Tensor:
+    """Invert a constraint. One that was given only `transform=` keeps the wrong inverse, so then bisect."""
     raw = constraint.inverse_transform(value)
-    return raw if constraint.check(value) and raw.isfinite().all() else None
+    if not raw.isfinite().all() or _means(raw, value, constraint):
+        return raw
+    low = torch.full_like(value, -_WIDEST_RAW)
+    high = torch.full_like(value, _WIDEST_RAW)
+    for _ in range(_BISECTIONS):
+        raw = (low + high) / 2
+        is_below = constraint.transform(raw) < value
+        low = torch.where(is_below, raw, low)
+        high = torch.where(is_below, high, raw)
+    return raw
 
 
 @around_override(gpytorch.Module)
@@ -62,7 +87,7 @@ def keep_constrained_values(top: gpytorch.Module, path: str, effects: OverrideEf
         raw = raw_for(value, now.constraint)
         if raw is None:
             assert now.constraint is not None  # without one, any value is allowed
-            raw = now.constraint.inverse_transform(_nearest_allowed(value, now.constraint))
+            raw = _inverse(_nearest_allowed(value, now.constraint), now.constraint)
             effects.remarks.append(
                 f"{join_path(path, key).replace('raw_', '')} was {_text(value)}, which the new constraint "
                 f"{now.constraint!r} does not allow. It is now {_text(now.constraint.transform(raw))}, so "
