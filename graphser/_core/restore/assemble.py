@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection
 from typing import Any
 
 from graphser._core.restore.construction import Construction
@@ -78,40 +77,44 @@ def assemble(plan: Plan, made: Construction) -> Assembly:
 
     # So may a `__setstate__`, and a reduction. A node that a reduction makes does not even exist before its
     # turn, so then all the work is left to the second pass.
-    with_own_methods = {name for name, cls in plan.classes.items() if own_pickle_methods(cls)}
+    has_own_methods = any(map(own_pickle_methods, plan.classes.values()))
     has_reductions = any(nodes[name].reduction is not None for name in plan.held)
-    needs_order = waiting or with_own_methods or has_reductions
-    first_pass = [] if has_reductions else plan.held[::-1]
-    second_pass = dependencies_first(plan.graph, plan.held) if needs_order else first_pass
     name = ""
     try:
-        for name in first_pass:
-            _set_members(model, name, waiting.get(name, ()))
-        for name in second_pass:
-            node = nodes[name]
-            obj = model.instance(name)
-            from_reduction = apply_reduction(obj, node, model.decoder)
-            if has_reductions:
-                _set_members(model, name, waiting.get(name, ()))
-            if name in waiting:
-                _fill_waiting(model, made, name, waiting[name])
-            if has_reductions or node.cls in with_own_methods:
-                call_setstate(obj, node, from_reduction)
-            run_on_fill_rules(obj, node)
-            if node.state_kind == "opaque":
-                complete_opaque(obj, node, model.decoder)
+        if not has_reductions:
+            for name in reversed(plan.held):
+                node = nodes[name]
+                obj = model.instances[name]
+                set_members(obj, plan.classes[node.cls], node, model.decoder, waiting.get(name, ()))
+        if waiting or has_own_methods or has_reductions:
+            for name in dependencies_first(plan.graph, plan.held):
+                _complete(model, made, name, waiting.get(name, []), has_members=not has_reductions)
+        else:
+            for name in reversed(plan.held):
+                run_on_fill_rules(model.instances[name], nodes[name])
+    except UnresolvedAttribute as error:
+        raise _no_replacement(name, error.key, error) from error
     except Exception as error:
         error.add_note(f"at the node {name!r}")
         raise
     return model
 
 
-def _set_members(model: Assembly, name: str, waiting: Collection[str]) -> None:
+def _complete(
+    model: Assembly, made: Construction, name: str, waiting: list[str], *, has_members: bool
+) -> None:
+    """Take a node through the second pass. It `has_members` if the first pass has taken place."""
     node = model.plan.graph.nodes[name]
-    try:
-        set_members(model.instances[name], model.plan.classes[node.cls], node, model.decoder, waiting)
-    except UnresolvedAttribute as error:
-        raise _no_replacement(name, error.key, error) from error
+    obj = model.instance(name)
+    from_reduction = apply_reduction(obj, node, model.decoder)
+    if not has_members:
+        set_members(obj, model.plan.classes[node.cls], node, model.decoder, waiting)
+    if waiting:
+        _fill_waiting(model, made, name, waiting)
+    call_setstate(obj, node, from_reduction)
+    run_on_fill_rules(obj, node)
+    if node.state_kind == "opaque":
+        complete_opaque(obj, node, model.decoder)
 
 
 def _fill_waiting(model: Assembly, made: Construction, name: str, keys: list[str]) -> None:
