@@ -60,6 +60,14 @@ class RestoreError(GraphserError):
     """The model cannot be rebuilt from the file with these options."""
 
 
+class InvalidValueError(GraphserError, ValueError):
+    """An argument has a value that cannot be used."""
+
+
+class InvalidTypeError(GraphserError, TypeError):
+    """An argument is of a type that cannot be used."""
+
+
 class Unstorable(Exception):
     """Internal: a value cannot come back exactly. The text says what it is, and `save` adds where.
 

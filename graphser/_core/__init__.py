@@ -75,7 +75,7 @@ if TYPE_CHECKING:
     from graphser._core.storage.reader import OpenFile, read_safetensors, verify_blocks
     from graphser._core.storage.remote import is_url, local_path, remove_url, without_credentials
     from graphser._core.storage.save_order import save_in_order, wait_for_saves
-    from graphser._core.storage.threads import map_on_threads
+    from graphser._core.storage.threads import map_on_threads, usable_cores
     from graphser._core.storage.wire import pack_graph, unpack_graph
     from graphser._core.tensors.memory import dtype_name, dtype_named
     from graphser._core.tensors.placement import Placement, placement
@@ -152,7 +152,7 @@ _EXPORTS = {
     "storage.reader": ["OpenFile", "read_safetensors", "verify_blocks"],
     "storage.remote": ["is_url", "local_path", "remove_url", "without_credentials"],
     "storage.save_order": ["save_in_order", "wait_for_saves"],
-    "storage.threads": ["map_on_threads"],
+    "storage.threads": ["map_on_threads", "usable_cores"],
     "storage.wire": ["pack_graph", "unpack_graph"],
     "tensors.memory": ["dtype_name", "dtype_named"],
     "tensors.placement": ["Placement", "placement"],

@@ -15,6 +15,13 @@ T = TypeVar("T")
 _MOST_THREADS = 8
 
 
+def usable_cores() -> int:
+    """Count the cores that this process may run on, which a job's scheduler may have cut to a few."""
+    if hasattr(os, "sched_getaffinity"):  # not on macOS and Windows
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def can_use_threads() -> bool:
     """Tell whether work may be handed to other threads, which it may until the interpreter is exiting."""
     return threading.main_thread().is_alive()
@@ -37,7 +44,7 @@ def map_on_threads(
     """As `map`, with a thread for each core, if threads can be used. `at_most` may ask for fewer."""
     threads = min(at_most, _MOST_THREADS)
     if threads > 1:  # a small load is spared the system call
-        threads = min(threads, os.cpu_count() or 1)
+        threads = min(threads, usable_cores())
     if threads < 2 or not can_use_threads():
         yield from map(work, jobs)
         return
