@@ -220,7 +220,7 @@ def test_a_frozen_distribution_draws_on_from_its_own_generator():
     assert loaded.rvs(3).tolist() == frozen.rvs(3).tolist()
 
 
-@pytest.mark.parametrize("value", [datetime.date.fromordinal, dict.fromkeys, Box[int]], ids=repr)
+@pytest.mark.parametrize("value", [datetime.date.fromordinal, dict.fromkeys, Box[int]])
 def test_class_methods_and_generic_classes(value):
     assert trusting_roundtrip([value]) == [value]
 
