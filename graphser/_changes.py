@@ -10,7 +10,7 @@ from graphser._core import Restored, Walker, descendants, objects_in
 from graphser._terminal import warn
 from graphser.errors import GraphserError, RestoreError
 from graphser.graph.graph import outermost
-from graphser.options import LoadOptions
+from graphser.options import LoadOptions, changes_the_model
 from graphser.rules import rules_for
 from graphser.transforms import batchnorm, freezing, optimizers
 from graphser.transforms.patterns import Index
@@ -21,9 +21,7 @@ def apply_changes(restored: Restored, options: LoadOptions) -> Any:
     if restored.root_node:
         restored = _named_from(restored.root_node, restored)
     root, tops, prefix, saved_parameters, _root_node = restored
-    has_changes = options.get("dense") or any(
-        options.get(key) is not None for key in ("freeze", "unlock", "batchnorm")
-    )
+    has_changes = changes_the_model(options)
     if not (has_changes or saved_parameters):
         return root
     options = {**options, "freeze": _plain(options.get("freeze")), "unlock": _plain(options.get("unlock"))}

@@ -21,7 +21,7 @@ from graphser._core import (
     with_base,
 )
 from graphser.graph import Graph
-from graphser.options import LoadOptions, Pattern, Patterns, Trust, Trusted
+from graphser.options import LoadOptions, Pattern, Patterns, Trust, Trusted, changes_the_model
 
 if TYPE_CHECKING:
     import torch
@@ -135,8 +135,6 @@ def load(
     Example:
         >>> model = graphser.load("model.gser", trust=[ResNet], freeze=True, unlock="fc")
     """
-    from graphser._changes import apply_changes
-
     options = LoadOptions(
         trust=trust,
         only=only,
@@ -153,6 +151,9 @@ def load(
     )
     with collector_paused(), _opened(source, storage_options) as graph:
         restored = _core.restore_graph(with_base(graph, base, storage_options), options)
+        if not (changes_the_model(options) or restored.saved_parameters):
+            return restored.root
+        from graphser._changes import apply_changes
     return apply_changes(restored, options)
 
 

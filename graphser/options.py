@@ -47,3 +47,9 @@ class LoadOptions(OptionsWithoutTrust, total=False):
     """
 
     trust: Trust
+
+
+def changes_the_model(options: LoadOptions) -> bool:
+    """Tell whether any option is given that acts on the model once it is restored."""
+    is_given = [options.get(key) is not None for key in ("freeze", "unlock", "batchnorm")]
+    return any(is_given) or bool(options.get("dense"))

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import torch
 
 from graphser._core.capture.watching import recording_paused
-from graphser._core.reconcile.construct import construct
-from graphser._core.reconcile.patch import apply_patches
-from graphser._core.reconcile.survey import survey
-from graphser._core.restore.assemble import assemble
+from graphser._core.reconcile.survey import Survey, survey
+from graphser._core.restore.assemble import Assembly, assemble
 from graphser._core.restore.audit import audit
+from graphser._core.restore.construction import Construction
 from graphser._core.restore.finish import Restored, finish
+from graphser._core.restore.plan import Plan
 from graphser._core.restore.warnings import issue_warnings
 from graphser.errors import GraphserError, RestoreError, Unresolved
 from graphser.graph import Graph
@@ -24,12 +24,30 @@ def restore_graph(graph: Graph, options: LoadOptions) -> Restored:
     with _errors_explained(graph), recording_paused(), torch.inference_mode(False):
         plan = audit(graph, options)  # what to load, and whether it is trusted; fixed from here on
         work = survey(plan)  # the nodes whose constructor has to run, and why; often none
-        made = construct(plan, work)  # runs them, and notes what to keep of each as a patch
+        made = _construct(plan, work)  # runs them, and notes what to keep of each as a patch
         model = assemble(plan, made)  # gives every node its saved state
-        apply_patches(model, made)  # adds, replaces and removes members
+        _apply_patches(model, made)  # adds, replaces and removes members
         restored = finish(model, made)  # properties, recordings and the libraries' rules
     issue_warnings(plan, made)
     return restored
+
+
+# Two of the steps have nothing to do in many a load, which is then spared the import of all their code.
+
+
+def _construct(plan: Plan, work: Survey) -> Construction:
+    if not work.reasons and not plan.overrides:
+        return Construction(plan.graph.source)
+    from graphser._core.reconcile.construct import construct
+
+    return construct(plan, work)
+
+
+def _apply_patches(model: Assembly, made: Construction) -> None:
+    if made.patches:
+        from graphser._core.reconcile.patch import apply_patches
+
+        apply_patches(model, made)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,6 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,8 +21,7 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class OverrideEffects:
+class OverrideEffects(NamedTuple):
     """What `override=` does to the model, as an `around_override` rule is told. Modules go by their ids."""
 
     changed: Mapping[int, Collection[str]]  # for each module that it changes: the names of those members
@@ -35,8 +33,7 @@ class OverrideEffects:
         return self.changed.get(id(module), ())
 
 
-@dataclass(frozen=True, slots=True)
-class Rules:
+class Rules(NamedTuple):
     """All the rules that apply to one class. `graphser.rules` has the decorator that fills each field."""
 
     stored_class: type

@@ -8,7 +8,7 @@ from typing import Any
 from graphser._core.registry import package_of
 from graphser._core.trust.table import is_stock_class
 
-_LIBRARY_FOLDER = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_LIBRARY_FOLDER = r"[/\\](site|dist)-packages[/\\]"
 
 
 def stock_packages(cls: type) -> set[str]:
@@ -39,5 +39,5 @@ class OwnCode:
         if package in self._packages:
             return True
         path = namespace.get("__file__")
-        is_library = package in sys.stdlib_module_names or not path or _LIBRARY_FOLDER.search(str(path))
+        is_library = package in sys.stdlib_module_names or not path or re.search(_LIBRARY_FOLDER, str(path))
         return not is_library and package not in self._excluded

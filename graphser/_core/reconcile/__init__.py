@@ -18,5 +18,6 @@ if at all, for its side effects, and its result is discarded.
 | `patch` | applies the patches to the assembled model |
 | `sandbox`, `budget`, `writes`, `read_once` | the conditions under which constructors run |
 
-What they hand on is defined in `restore/construction.py`, since `assemble` and `finish` read it too.
+What they hand on is defined in `restore/construction.py` and `restore/patches.py`, since `assemble` and
+`finish` read it too.
 """

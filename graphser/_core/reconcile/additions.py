@@ -21,7 +21,8 @@ from graphser._core.code.assignments import assignments_of
 from graphser._core.reconcile.constructor_run import ConstructorRun, Variant
 from graphser._core.reconcile.hooks import unsaved_hooks
 from graphser._core.reconcile.survey import Reason
-from graphser._core.restore.construction import Construction, ConstructorPatch, MemberOf
+from graphser._core.restore.construction import Construction, MemberOf
+from graphser._core.restore.patches import ConstructorPatch, patch_of
 from graphser._core.restore.plan import Plan
 from graphser._core.state import (
     Place,
@@ -68,7 +69,7 @@ def _note_new_members(run: ConstructorRun, judge: "_Judge", name: str, made: Con
     if not added:
         return
     state = state_with_slots(module)
-    patch = made.patch_of(name, module)
+    patch = patch_of(made.patches, name, module)
     patch.added = {member: read_member(state, unsaved[member]) for member in added}
     patch.added_items = _items_about(patch, state)
     is_renumbered = _is_renumbered(run.plan, name, module, patch)
@@ -105,7 +106,7 @@ def _note_fallbacks(run: ConstructorRun, name: str, made: Construction) -> None:
             table = run.plan.graph.nodes[name].attributes[key]
             successors = unsaved_hooks(run.plan, fallback, table, work.missing_code).successors
             fallback = [fallback[hook_id] for hook_id in successors]
-        made.patch_of(name, module).fallbacks[key] = fallback
+        patch_of(made.patches, name, module).fallbacks[key] = fallback
 
 
 def is_skipped(node: NodeDescriptor, member: str) -> bool:

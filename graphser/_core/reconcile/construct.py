@@ -25,8 +25,6 @@ class _Outcome(NamedTuple):
 
 def construct(plan: Plan, work: Survey) -> Construction:
     """Run the constructors, and return their instances and the patches. The rest is dropped."""
-    if not work.reasons and not plan.overrides:
-        return Construction(plan.graph.source)
     shared = SharedByRuns(plan, work)
     try:
         return _construct(shared)

@@ -12,7 +12,7 @@ from typing import Any
 from graphser._core.capture.argument_snapshot import is_plain_object
 from graphser._core.capture.describing import Describer
 from graphser._core.reconcile.comparison import Comparison, Difference
-from graphser._core.restore.construction import Agreement
+from graphser._core.restore.patches import Agreement
 from graphser.graph.terms import ATOMS
 
 _DEEPEST = 6  # holders within holders

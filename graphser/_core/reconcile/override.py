@@ -18,7 +18,8 @@ from graphser._core.reconcile.edits import is_edited, shape_of, undoes_resizing,
 from graphser._core.reconcile.merging import find_agreement
 from graphser._core.reconcile.override_checks import check_each_argument, check_no_override_is_lost
 from graphser._core.reconcile.sandbox import SMALL_TENSOR
-from graphser._core.restore.construction import Construction, MemberOf, TensorSettings
+from graphser._core.restore.construction import Construction, MemberOf
+from graphser._core.restore.patches import TensorSettings, patch_of
 from graphser._core.state import Place, descendants, join_path, members, read_member, state_with_slots
 from graphser.errors import RestoreError
 from graphser.graph import NodePointer
@@ -70,7 +71,7 @@ class _NodeEffects:
         self._node = self._plan.graph.nodes[name]
         self._made = made
         self._given = given  # the ids of the caller's own values, which are never merged with saved ones
-        self._patch = made.patch_of(name, comparison.new.modules[name])
+        self._patch = patch_of(made.patches, name, comparison.new.modules[name])
         runs = comparison.new, comparison.old, comparison.other_seed
         self._new, self._old, self._other_seed = (_Members(run.modules[name]) for run in runs)
 

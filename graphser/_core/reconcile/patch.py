@@ -14,7 +14,8 @@ from graphser._core.reconcile.additions import is_skipped
 from graphser._core.reconcile.merging import Merger
 from graphser._core.reconcile.override_rules import following_override_rules
 from graphser._core.restore.assemble import Assembly
-from graphser._core.restore.construction import Construction, ConstructorPatch, MemberOf, TensorSettings
+from graphser._core.restore.construction import Construction, MemberOf
+from graphser._core.restore.patches import ConstructorPatch, TensorSettings
 from graphser._core.state import (
     TABLES,
     Member,
@@ -34,8 +35,6 @@ from graphser.errors import RestoreError
 
 def apply_patches(model: Assembly, made: Construction) -> None:
     """Add, replace and remove members as the patches say. A parameter without saved values is an error."""
-    if not made.patches:
-        return
     patcher = _Patcher(model, made)
     with following_override_rules(model, made):
         for name in reversed(model.plan.held):

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from graphser._core.capture.describing import same_value
 from graphser._core.expansion import check_expansion_limit, check_fully_stored, is_flat
 from graphser._core.registry import rules_for
 from graphser._core.restore.assemble import Assembly
@@ -93,6 +92,8 @@ def _set_property(obj: Any, key: str, value: Any, path: str) -> None:
     if not isinstance(descriptor, property) or descriptor.fset:
         descriptor.__set__(obj, value)
         return
+    from graphser._core.capture.describing import same_value  # late, since few loads come here
+
     computed = getattr(obj, key)
     if not same_value(computed, value):
         raise RestoreError(

@@ -1,7 +1,6 @@
 """What `audit` decides, and every later step of a load reads."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.optim import Optimizer
@@ -15,8 +14,7 @@ from graphser.graph import Graph, Name
 from graphser.graph.parts import Part
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     graph: Graph
     part: Part  # all of the graph, or what `only=` picked
     prefix: str  # the key that `only=` gave, which names in other options may leave out

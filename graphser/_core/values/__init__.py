@@ -32,17 +32,15 @@ A new kind also needs:
 
 - a new file in tests/compat/fixtures that holds it (old files never change)
 - its name in the table of kinds in docs/file-format.md
-- an import below, if it has a new module, since importing is what registers a codec
+- if it has a new module, an import below or in `import_late_codecs`, since that is what registers it
 
 Once released, a kind's fields are part of the format. To change them, add another kind.
 """
 
 from graphser._core.values import (
     annotations,
-    arrays,
     containers,
     functions,
-    generators,
     hooks,
     objects,
     scalars,
@@ -51,10 +49,8 @@ from graphser._core.values import (
 
 __all__ = [
     "annotations",
-    "arrays",
     "containers",
     "functions",
-    "generators",
     "hooks",
     "objects",
     "scalars",

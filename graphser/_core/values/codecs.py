@@ -5,6 +5,7 @@ of that kind takes the terms. A `direct` encoding function returns a finished te
 """
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -43,9 +44,16 @@ def decodes(kind: str) -> Callable[[F], F]:
     return register
 
 
+def import_late_codecs() -> None:
+    """Register the codecs for NumPy. Few files need them, and their import takes longer than a small load."""
+    for family in ("arrays", "generators"):
+        importlib.import_module(f"graphser._core.values.{family}")
+
+
 @functools.lru_cache(maxsize=4096)
 def _find_codec(cls: type) -> Codec:
     """Return the codec for a class, or else for its nearest base. That of `object` takes all the rest."""
+    import_late_codecs()
     if cls in _FOR_EXACT_CLASS:
         return _FOR_EXACT_CLASS[cls]
     return next(_FOR_SUBCLASSES[base] for base in cls.__mro__ if base in _FOR_SUBCLASSES)
