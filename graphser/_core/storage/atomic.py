@@ -1,20 +1,24 @@
 """Replaces a file in one step, so that it is always the old one or the new one, whole."""
 
 import contextlib
+import errno
 import os
 import re
 import stat
+import sys
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
-from graphser._core.storage.threads import can_use_threads
+from graphser._core.storage.threads import can_use_threads, run_in_background
 
 _LARGE = 32 << 20  # bytes from which a file's space is reserved, and it is flushed while it is written
 _FLUSH_INTERVAL = 0.02  # seconds
 _BUFFER_SIZE = 1 << 18
+_PAUSES_FOR_READERS = (0.01, 0.04, 0.15, 0.3, 0.5)  # seconds between attempts to replace a file on Windows
 
 
 @contextlib.contextmanager
@@ -49,20 +53,71 @@ def replacing_file(path: str, *, durable: bool, at_least: int = 0) -> Iterator[I
                 yield file
             file.flush()
             if durable:
-                os.fsync(file.fileno())
-        os.replace(temporary, path)
+                _flush_to_disk(file.fileno())
+        replace = _replace_on_windows if sys.platform == "win32" else os.replace
+        is_slow_to_free = old is not None and old.st_size >= _LARGE and sys.platform != "win32"
+        with _freed_in_background(path) if is_slow_to_free else contextlib.nullcontext():
+            replace(temporary, path)
+            if durable:
+                sync_folder(folder)
     except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
         raise
-    if durable:
-        sync_folder(folder)
 
 
 def unfinished_files(folder: Path, target: re.Pattern[str]) -> list[Path]:
     """List the temporary files in a folder that were to get such a name. A killed process leaves one."""
     temporary = re.compile(rf"\.(?:{target.pattern})\.[0-9a-f]{{16}}\.tmp")
     return [path for path in folder.iterdir() if temporary.fullmatch(path.name)]
+
+
+@contextlib.contextmanager
+def _freed_in_background(path: str) -> Iterator[None]:
+    """Hold a file open while the block takes its name away, and close it on another thread.
+
+    Whoever lets go of a file last has to free its pages, which can take longer than writing them did.
+    """
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:  # it is gone already, or may not be read
+        yield
+        return
+    try:
+        yield
+    finally:
+        run_in_background(os.close, descriptor)
+
+
+def _replace_on_windows(temporary: str, path: str) -> None:
+    """As `os.replace`. Windows refuses while the file is open, as it is for a moment in a virus scan."""
+    for pause in _PAUSES_FOR_READERS:
+        with contextlib.suppress(PermissionError):
+            return os.replace(temporary, path)
+        time.sleep(pause)
+    try:
+        os.replace(temporary, path)
+    except PermissionError as error:
+        reason = (
+            "it is open, mapped or read-only, and Windows cannot replace such a file. Close what reads it, "
+            "delete any model that was loaded from it with mmap=True, or save under another name"
+        )
+        raise PermissionError(errno.EACCES, reason) from error
+
+
+def _flush_to_disk(descriptor: int) -> None:
+    """As `os.fsync`, which on macOS would leave the data in the drive's own cache."""
+    if sys.platform != "darwin":
+        os.fsync(descriptor)
+        return
+    import fcntl
+
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    except OSError as error:
+        if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):
+            raise
+        os.fsync(descriptor)  # a network's file system has only this
 
 
 def _reserve_space(descriptor: int, nbytes: int) -> None:
@@ -105,6 +160,6 @@ def sync_folder(folder: str) -> None:
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _flush_to_disk(descriptor)
         finally:
             os.close(descriptor)

@@ -38,6 +38,14 @@ def try_submit(pool: ThreadPoolExecutor, function: Callable[..., T], *args: Any)
         return None
 
 
+def run_in_background(function: Callable[..., Any], *args: Any) -> None:
+    """Start a call that nobody waits for. If no thread can be started, it is done before this returns."""
+    try:
+        threading.Thread(target=function, args=args, daemon=True).start()
+    except RuntimeError:
+        function(*args)
+
+
 def map_on_threads(
     work: Callable[[Any], T], jobs: Iterable[Any], at_most: int = _MOST_THREADS
 ) -> Iterator[T]:

@@ -5,6 +5,7 @@ import os
 import signal
 import stat
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,29 @@ def test_the_file_is_flushed_before_the_rename_and_the_folder_after(target, monk
         monkeypatch.setattr(os, name, lambda *args, name=name, real=real: (calls.append(name), real(*args)))
     graphser.save(nn.ReLU(), target, durable=durable)
     assert calls == expected
+
+
+def test_the_caller_does_not_wait_while_a_large_old_file_is_freed(target, monkeypatch):
+    graphser.save(nn.Linear(3000, 3000), target)
+    old = target.stat().st_ino
+    may_close, closed = threading.Event(), threading.Event()
+    close = os.close
+
+    def close_slowly(descriptor):
+        status = os.fstat(descriptor)
+        is_last_hold = status.st_ino == old and status.st_nlink == 0
+        if is_last_hold:
+            may_close.wait(60)
+        close(descriptor)
+        if is_last_hold:
+            closed.set()
+
+    monkeypatch.setattr(os, "close", close_slowly)
+    graphser.save(nn.ReLU(), target)
+    assert not closed.is_set()
+    assert type(graphser.load(target)) is nn.ReLU and os.listdir(target.parent) == [target.name]
+    may_close.set()
+    assert closed.wait(60)
 
 
 # These copy graphs from file to file, which needs no torch, so that forks are quick and safe.
