@@ -28,6 +28,7 @@ def restore_graph(graph: Graph, options: LoadOptions) -> Restored:
         model = assemble(plan, made)  # gives every node its saved state
         _apply_patches(model, made)  # adds, replaces and removes members
         restored = finish(model, made)  # properties, recordings and the libraries' rules
+    model.close()
     issue_warnings(plan, made)
     return restored
 

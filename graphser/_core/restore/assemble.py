@@ -61,6 +61,10 @@ class Assembly:
                 raise
         return obj
 
+    def close(self) -> None:
+        """Drop the decoder, which refers back to this. That circle would keep the model alive."""
+        del self.decoder
+
 
 def assemble(plan: Plan, made: Construction) -> Assembly:
     """Read the tensors, once, and fill every node."""
