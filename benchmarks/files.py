@@ -1,9 +1,7 @@
-"""graphser beside torch.save, pickle and safetensors: `files.py [SECTION …] [--plot FILE]`."""
+"""graphser beside torch.save, pickle and safetensors: `files.py [SECTION …] [--plot FILE]`. Linux only."""
 
 import argparse
-import ctypes
-import gc
-import multiprocessing
+import importlib.metadata
 import os
 import pickle
 import subprocess
@@ -13,9 +11,9 @@ from functools import partial
 from pathlib import Path
 
 import models
+import object_store
 import peak_memory
-import safetensors.torch
-import torch
+from first_calls import Rival, race_first_calls, run
 from timing import Timing, race
 
 import graphser
@@ -24,6 +22,18 @@ MB = 1e6
 PLOTTED = "Load 495 MB", "Save 495 MB", "Load 10,001 modules", "Save 10,001 modules"
 results: dict[str, dict[str, Timing]] = {}
 
+# safetensors stores no structure, so its model is built without values and then filled.
+FROM_SAFETENSORS = """
+from safetensors.torch import load_file
+with torch.device("meta"):
+    model = models.large()
+model.load_state_dict(load_file("large.safetensors", backend={backend!r}), assign=True)
+touch(model)
+"""
+# A run has made checkpoints before, so a save is timed with its imports done.
+BEFORE_SAVING = "import graphser, safetensors.torch; graphser.dumps(torch.nn.Linear(1, 1)); model = {model}"
+BEFORE_LOADING = "import graphser; graphser.loads(graphser.dumps(torch.nn.Linear(1, 1)))"
+
 
 def report(title, timings):
     """Print each rival's time, and how many times as long it takes as the first."""
@@ -31,168 +41,193 @@ def report(title, timings):
     print(f"\n{title}")
     first = next(iter(timings.values())).median
     for name, timing in timings.items():
-        print(f"  {name:<32}{timing!s:<36}{timing.median / first:6.2f}x", flush=True)
+        print(f"  {name:<36}{timing!s:<36}{timing.median / first:6.2f}x", flush=True)
 
 
-def touched(model):
-    """A load counts until every page of the weights has been read."""
-    for tensor in model.parameters():
-        tensor.detach().view(-1)[::1024].sum()
-    return model
-
-
-def fresh_memory():
-    """Return freed memory to the system, so that each load has to page its memory in, as a real one does."""
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-
-
-def from_safetensors(path, backend):
-    with torch.device("meta"):
-        model = models.large()
-    model.load_state_dict(safetensors.torch.load_file(path, backend=backend), assign=True)
-    return model
-
-
-def raw_read(path):
-    buffer = torch.empty(path.stat().st_size, dtype=torch.uint8).numpy()
-    with open(path, "rb", buffering=0) as file:
-        file.readinto(buffer)
-    return buffer
-
-
-def raw_write(arrays, path):
-    with open(path, "wb", buffering=0) as file:
-        for array in arrays:
-            file.write(array)
-
-
-def synced(path):
-    with open(path, "rb") as file:
-        os.fsync(file.fileno())
-
-
-def clean_slate(path):
-    """No rival pays for deleting or flushing the file of the one before."""
-    path.unlink(missing_ok=True)
-    os.sync()
-    gc.collect()
-
-
-def write_large(folder):
-    model = models.large()
-    graphser.save(model, folder / "large.gser")
-    torch.save(model, folder / "large.pt")
-    safetensors.torch.save_file(model.state_dict(), folder / "large.safetensors")
+def write_files(folder, name, model):
+    """Store a model in each format, unless that is done. A first load also leaves the bytecode compiled."""
+    if (folder / f"{name}.gser").exists():
+        return
+    work = f"""
+graphser.save(model, "{name}.gser")
+graphser.load("{name}.gser")
+torch.save(model, "{name}.pt")
+safetensors.torch.save_file(model.state_dict(), "{name}.safetensors")
+"""
+    run(Rival(work, BEFORE_SAVING.format(model=model)), folder)
     os.sync()
 
 
-def load(folder):
-    gser, pt, plain = folder / "large.gser", folder / "large.pt", folder / "large.safetensors"
-    owned = {
-        "graphser": lambda: touched(graphser.load(gser)),
-        "torch.load": lambda: touched(torch.load(pt, weights_only=False)),
-        "safetensors": lambda: touched(from_safetensors(plain, "pread")),
-        "raw read": lambda: raw_read(plain),
-    }
-    report("Load 495 MB", race(owned, 15, fresh_memory, apart=True))
-    mapped = {
-        "graphser": lambda: touched(graphser.load(gser, mmap=True)),
-        "torch.load": lambda: touched(torch.load(pt, weights_only=False, mmap=True)),
-        "safetensors": lambda: touched(from_safetensors(plain, "mmap")),
-    }
-    report("Map 495 MB", race(mapped, 15, apart=True))
-    report("Load 495 MB, all in one process that keeps its freed memory", race(owned, 15))
+def graphser_load(name, options=""):
+    return Rival(f"import graphser; touch(graphser.load('{name}.gser', {options}))")
 
 
-def save(folder):
-    model, path = models.large(), folder / "target"
-    arrays = [p.detach().numpy() for p in model.parameters()]
-
-    unsynced = {
-        "graphser": lambda: graphser.save(model, path, durable=False),
-        "torch.save": lambda: torch.save(model, path),
-        "safetensors": lambda: safetensors.torch.save_file(model.state_dict(), path),
-        "raw write": lambda: raw_write(arrays, path),
-    }
-    report("Save 495 MB", race(unsynced, 11, partial(clean_slate, path)))
-    durable = {
-        "graphser": lambda: graphser.save(model, path),
-        "torch.save": lambda: (torch.save(model, path), synced(path)),
-        "raw write": lambda: (raw_write(arrays, path), synced(path)),
-    }
-    report("Save 495 MB and flush to disk", race(durable, 5, partial(clean_slate, path)))
-
-
-def wide(folder):
-    model, gser, pt = models.wide(), folder / "wide.gser", folder / "wide.pt"
-    saves = {"graphser": lambda: graphser.save(model, gser), "torch.save": lambda: torch.save(model, pt)}
-    report("Save 10,001 modules", race(saves, 7))
-    loads = {
-        "graphser": lambda: graphser.load(gser),
-        "torch.load": lambda: torch.load(pt, weights_only=False),
-    }
-    report("Load 10,001 modules", race(loads, 7))
-    ours, theirs = gser.stat().st_size, pt.stat().st_size
-    print(f"  file: {ours / MB:.2f} MB beside {theirs / MB:.2f} MB, {ours / theirs:.2f} of the size")
+def torch_load(name, options=""):
+    return Rival(f"touch(torch.load('{name}.pt', weights_only=False, {options}))")
 
 
 def small(folder):
-    kernel = models.small()
-    ours, theirs = graphser.dumps(kernel), pickle.dumps(kernel)
-    dumps = {"graphser": lambda: graphser.dumps(kernel), "pickle": lambda: pickle.dumps(kernel)}
-    report("Dump a kernel", race(dumps, 1001, lambda: None))
-    loads = {"graphser": lambda: graphser.loads(ours), "pickle": lambda: pickle.loads(theirs)}
-    report("Load a kernel", race(loads, 1001, lambda: None))
+    write_files(folder, "block", "models.wide(1)[0]")
+    rivals = {"graphser": graphser_load("block"), "torch.load": torch_load("block")}
+    report("Load three small layers", race_first_calls(rivals, folder))
 
 
-def scaling(folder):
-    """A raw write and read of the same bytes shows how the machine itself scales."""
-    sizes = {
-        "bytes": [torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(n))) for n in (3, 30)],
-        "nodes": [models.wide(250), models.wide(2500)],
+def load(folder):
+    write_files(folder, "large", "models.large()")
+    read = {
+        "graphser": graphser_load("large"),
+        "torch.load": torch_load("large"),
+        "safetensors": Rival(FROM_SAFETENSORS.format(backend="pread")),
     }
-    for what, pair in sizes.items():
-        saves, loads = {}, {}
-        for name, model in zip(("once", "ten times"), pair):
-            path = folder / name
-            graphser.save(model, path, durable=False)
-            saves[name] = partial(graphser.save, model, folder / "target", durable=False)
-            loads[name] = partial(graphser.load, path)
-            if what == "bytes":
-                arrays = [p.detach().numpy() for p in model.parameters()]
-                saves[f"{name}, raw write"] = partial(raw_write, arrays, folder / "target")
-                loads[f"{name}, raw read"] = partial(raw_read, path)
-        report(f"Save ten times the {what}", race(saves, 9, partial(clean_slate, folder / "target")))
-        report(f"Load ten times the {what}", race(loads, 9, fresh_memory))
+    report("Load 495 MB", race_first_calls(read, folder))
+    report("Load 495 MB from the disk", race_first_calls(read, folder, before=partial(evict, folder)))
+
+
+def evict(folder):
+    """Take the folder's files out of the page cache."""
+    for path in folder.glob("*.*"):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def mapped(folder):
+    write_files(folder, "large", "models.large()")
+    rivals = {
+        "graphser": graphser_load("large", "mmap=True"),
+        "graphser, verified": graphser_load("large", "mmap=True, verify=True"),
+        "torch.load": torch_load("large", "mmap=True"),
+        "safetensors": Rival(FROM_SAFETENSORS.format(backend="mmap")),
+    }
+    report("Map 495 MB", race_first_calls(rivals, folder))
+
+
+def save(folder):
+    """Each save replaces the file of the one before, as in training."""
+    write_files(folder, "large", "models.large()")
+    setup = BEFORE_SAVING.format(model="models.large()")
+    unflushed = {
+        "graphser": Rival("graphser.save(model, 'large.gser', durable=False)", setup),
+        "torch.save": Rival("torch.save(model, 'large.pt')", setup),
+        "safetensors": Rival("safetensors.torch.save_file(model.state_dict(), 'large.safetensors')", setup),
+    }
+    report("Save 495 MB", race_first_calls(unflushed, folder, before=os.sync))
+    flushed = {
+        "graphser": Rival("graphser.save(model, 'large.gser')", setup),
+        "torch.save": Rival(
+            "torch.save(model, 'large.pt'); os.fsync(os.open('large.pt', os.O_RDONLY))", setup
+        ),
+    }
+    report("Save 495 MB and flush to disk", race_first_calls(flushed, folder, before=os.sync))
+
+
+def remote(folder):
+    write_files(folder, "large", "models.large()")
+    with object_store.serving(folder / "large.gser") as url:
+        rivals = {
+            "graphser": Rival(f"import graphser; touch(graphser.load({url!r}))"),
+            "one plain download": Rival(f"from urllib.request import urlopen; urlopen({url!r}).read()"),
+        }
+        report("Load 495 MB from an object store", race_first_calls(rivals, folder, rounds=3))
+
+
+def wide(folder):
+    write_files(folder, "wide", "models.wide()")
+    setup = BEFORE_SAVING.format(model="models.wide()")
+    saves = {
+        "graphser": Rival("graphser.save(model, 'wide.gser')", setup),
+        "torch.save": Rival("torch.save(model, 'wide.pt')", setup),
+    }
+    report("Save 10,001 modules", race_first_calls(saves, folder))
+    loads = {
+        "graphser": Rival("import graphser; model = graphser.load('wide.gser')"),
+        "torch.load": Rival("model = torch.load('wide.pt', weights_only=False)"),
+    }
+    report("Load 10,001 modules", race_first_calls(loads, folder))
+    ours = (folder / "wide.gser").stat().st_size
+    theirs = (folder / "wide.pt").stat().st_size
+    print(f"  file: {ours / MB:.2f} MB beside {theirs / MB:.2f} MB, {ours / theirs:.2f} of the size")
+
+
+def gpt2(folder):
+    """The published GPT-2, which is downloaded once. Both rivals start with its class imported."""
+    imports = "from transformers import GPT2LMHeadModel, logging; logging.disable_progress_bar()"
+    trust = "trust=['transformers', 'kernels']"
+    download = f"""
+import graphser
+model = GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
+model.save_pretrained("gpt2")
+graphser.save(model, "gpt2.gser")
+graphser.load("gpt2.gser", {trust})
+"""
+    run(Rival(download, imports), folder)
+    os.sync()
+    loads = {
+        "graphser": graphser_load("gpt2", trust)._replace(setup=imports),
+        "graphser, mapped": graphser_load("gpt2", f"mmap=True, {trust}")._replace(setup=imports),
+        "from_pretrained": Rival("touch(GPT2LMHeadModel.from_pretrained('gpt2'))", imports),
+    }
+    report("Load GPT-2", race_first_calls(loads, folder))
+    setup = f"{imports}\n" + BEFORE_SAVING.format(model=f"graphser.load('gpt2.gser', {trust})")
+    saves = {
+        "graphser": Rival("graphser.save(model, 'gpt2.gser', durable=False)", setup),
+        "save_pretrained": Rival("model.save_pretrained('gpt2')", setup),
+    }
+    report("Save GPT-2", race_first_calls(saves, folder, before=os.sync))
+
+
+def growth(folder):
+    sizes = {"101 MB": 6, "1,007 MB": 60}
+    saves = {}
+    loads = {}
+    for label, layers in sizes.items():
+        setup = BEFORE_SAVING.format(model=f"models.squares({layers})")
+        saves[label] = Rival(f"graphser.save(model, 'squares{layers}.gser', durable=False)", setup)
+        loads[label] = Rival(f"touch(graphser.load('squares{layers}.gser'))", BEFORE_LOADING)
+        run(saves[label], folder)
+    report("Save ten times the bytes", race_first_calls(saves, folder, before=os.sync))
+    report("Load ten times the bytes, with the imports done", race_first_calls(loads, folder))
+
+
+def kernel(folder):
+    """A repository or a search stores kernels by the thousand, so this alone times repeated calls."""
+    model = models.small()
+    ours = graphser.dumps(model)
+    theirs = pickle.dumps(model)
+    dumps = {"graphser": lambda: graphser.dumps(model), "pickle": lambda: pickle.dumps(model)}
+    report("Dump a kernel, again and again", race(dumps, 1001, lambda: None))
+    loads = {"graphser": lambda: graphser.loads(ours), "pickle": lambda: pickle.loads(theirs)}
+    report("Load a kernel, again and again", race(loads, 1001, lambda: None))
 
 
 def python(*args):
-    return subprocess.run(
-        [sys.executable, *map(str, args)], check=True, capture_output=True, text=True
-    ).stdout
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 def inspect(folder):
+    write_files(folder, "large", "models.large()")
     rivals = {
         "graphser inspect": lambda: python("-m", "graphser", "inspect", folder / "large.gser"),
         "import torch": lambda: python("-c", "import torch"),
     }
-    report("Look at the large file, in a new process", race(rivals, 5))
+    report("Look at the large file, as a whole process", race(rivals, 3))
 
 
 def memory(folder):
+    write_files(folder, "large", "models.large()")
     with graphser.GraphManager():
         graphser.save(models.Large(), folder / "recorded.gser")
     print("\nPeak memory beyond what the process held, for the large model")
     for task in peak_memory.TASKS:
         rise, loaded = map(int, python(peak_memory.__file__, task, folder).split())
-        print(
-            f"  {task:<32}{rise / MB:7.0f} MB" + (f" for {loaded / MB:.0f} MB of tensors" if loaded else "")
-        )
+        size = f" for {loaded / MB:.0f} MB of tensors" if loaded else ""
+        print(f"  {task:<36}{rise / MB:7.0f} MB{size}")
 
 
-SECTIONS = {section.__name__: section for section in (load, save, wide, small, scaling, inspect, memory)}
+SECTIONS = {
+    section.__name__: section
+    for section in (small, load, mapped, save, remote, wide, gpt2, growth, kernel, inspect, memory)
+}
 
 
 def main():
@@ -200,18 +235,14 @@ def main():
     parser.add_argument("sections", nargs="*", help=f"some of {', '.join(SECTIONS)}; all by default")
     parser.add_argument("--plot", help="draw the results into this file")
     args = parser.parse_args()
-    chosen = args.sections or list(SECTIONS)
-    print(f"torch {torch.__version__}, safetensors {safetensors.__version__}, {os.cpu_count()} cores")
+    versions = [
+        f"{name} {importlib.metadata.version(name)}" for name in ("torch", "safetensors", "transformers")
+    ]
+    print(*versions, f"{len(os.sched_getaffinity(0))} cores", sep=", ")
     print("Medians with their quartiles, and each time as a multiple of the first")
-    with tempfile.TemporaryDirectory() as name:
-        if {"load", "inspect", "memory"} & {*chosen}:
-            writer = multiprocessing.Process(
-                target=write_large, args=[Path(name)]
-            )  # so this heap stays fresh
-            writer.start()
-            writer.join()
-        for section in chosen:
-            SECTIONS[section](Path(name))
+    with tempfile.TemporaryDirectory() as folder:
+        for section in args.sections or SECTIONS:
+            SECTIONS[section](Path(folder))
     if args.plot:
         from chart import draw
 

@@ -16,6 +16,11 @@ def wide(blocks: int = 2500) -> nn.Module:
     )
 
 
+def squares(layers: int) -> nn.Module:
+    """16.8 MB for each layer."""
+    return nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(layers)))
+
+
 def small() -> nn.Module:
     from gpytorch import kernels
 

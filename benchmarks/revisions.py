@@ -5,26 +5,40 @@ every round, so that a slow spell of the machine falls on both.
 """
 
 import argparse
+import ctypes
+import gc
 import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from timing import Timing
+from timing import Timing, time_once
 
 ROOT = Path(__file__).parents[1]
 ROUNDS = {"small": 1001, "wide": 15, "wide, recorded": 15, "large": 15, "large, recorded": 15}
 _jobs = {}
 
 
+def fresh_memory():
+    """Return freed memory to the system, so that each load has to page its memory in, as a real one does."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def clean_slate(path):
+    """No version pays for deleting or flushing the file of the one before."""
+    path.unlink(missing_ok=True)
+    os.sync()
+    gc.collect()
+
+
 def prepare(source, folder, kind):
     """Import one version of graphser, build a model, and set up its save and its load."""
     sys.path.insert(0, str(source))
-    import files
     import models
 
     import graphser
@@ -43,16 +57,12 @@ def prepare(source, folder, kind):
         return
     saved, target = folder / "saved.gser", folder / "target.gser"
     graphser.save(model, saved)
-    _jobs["save"] = lambda: files.clean_slate(target), lambda: graphser.save(model, target, durable=False)
-    _jobs["load"] = files.fresh_memory, lambda: graphser.load(saved, trust=[models.Large])
+    _jobs["save"] = lambda: clean_slate(target), lambda: graphser.save(model, target, durable=False)
+    _jobs["load"] = fresh_memory, lambda: graphser.load(saved, trust=[models.Large])
 
 
 def once(job):
-    before, work = _jobs[job]
-    before()
-    start = time.perf_counter()
-    result = work()  # noqa: F841  (freeing it is not measured)
-    return time.perf_counter() - start
+    return time_once(*_jobs[job])
 
 
 def compare(kind, sources):
