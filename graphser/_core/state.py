@@ -7,6 +7,7 @@ buffers, children and hooks, each under one name. A *path* is a member's dotted 
 import contextlib
 import copyreg
 import functools
+import operator
 import types
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Iterator
@@ -96,8 +97,8 @@ def own_tensors(module: Any) -> list[Any]:
 def blank_state() -> State:
     """Return the state of a module that has no members."""
     state = BLANK.copy()
-    for key, container in BLANK_CONTAINERS.items():
-        state[key] = container()
+    containers = map(operator.call, BLANK_CONTAINERS.values())  # a loop in Python would slow every node
+    state.update(zip(BLANK_CONTAINERS, containers))
     return state
 
 

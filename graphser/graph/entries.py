@@ -68,6 +68,11 @@ class TensorEntry(NamedTuple):
     state: tuple[Term, ...] = ()  # in place of attributes, as its one item: what `__getstate__` gave
     reduction: Term = None  # an `ObjectEntry` that makes the tensor, if its class has a `__reduce_ex__`
 
+    @property
+    def is_wrapper(self) -> bool:
+        """Whether it has no values of its own, but holds other tensors, as torchao's weights do."""
+        return self.data[0] == "wrapper"
+
 
 class ObjectEntry(NamedTuple):
     """An object as its `__reduce__` describes it.

@@ -12,7 +12,7 @@ A term is one of these:
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -106,7 +106,15 @@ def is_settable(attribute: str) -> bool:
 
     The exception only notes the arguments with which a generic class was called, as in `Box[int]()`.
     """
-    return not attribute.startswith("__") or not attribute.endswith("__") or attribute == "__orig_class__"
+    return not is_dunder(attribute) or attribute == "__orig_class__"
+
+
+def are_settable(attributes: Collection[Any]) -> bool:
+    """As `is_settable`, for the names of all the members of a node."""
+    if not {str}.issuperset(map(type, attributes)):
+        return False
+    may_hold_dunder = " __" in " ".join(["", *attributes])  # one search spares most nodes a call for each
+    return not may_hold_dunder or all(map(is_settable, attributes))
 
 
 def references(term: Term) -> Iterator[Term]:

@@ -42,7 +42,7 @@ class Stored(NamedTuple):
     def needs_its_class(self) -> bool:
         """Whether it is a tensor whose values only its class can give, as one of torchao's is."""
         entry = entry_of(self.graph, owned(self.graph, self.term))
-        return entry[0] == "tensor" and TensorEntry(*entry).data[0] == "wrapper"
+        return entry[0] == "tensor" and TensorEntry(*entry).is_wrapper
 
     def entries(self) -> dict[Any, "Stored"]:
         """Return what a dict, list or tuple holds by key, and nothing for any other value."""

@@ -55,3 +55,12 @@ def pickled(obj):
     torch.save(obj, stream, pickle_protocol=4)
     stream.seek(0)
     return torch.load(stream, weights_only=False)
+
+
+class CountingFile(io.BytesIO):
+    bytes_read = 0
+
+    def read(self, size=-1):
+        data = super().read(size)
+        self.bytes_read += len(data)
+        return data

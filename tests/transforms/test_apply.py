@@ -10,7 +10,7 @@ import gpytorch
 import pytest
 import torch
 import zoo
-from helpers import assert_same, graph_of, roundtrip
+from helpers import CountingFile, assert_same, graph_of, roundtrip
 from torch import nn
 
 import graphser
@@ -175,23 +175,14 @@ def test_options_without_a_module_warn(options):
     assert caught[0].filename == __file__
 
 
-class Counted(io.BytesIO):
-    count = 0
-
-    def read(self, size=-1):
-        data = super().read(size)
-        self.count += len(data)
-        return data
-
-
 @pytest.mark.parametrize("record", [False, True])
 def test_only_a_node_needs_only_its_bytes_and_its_trust(record):
     with graphser.GraphManager() if record else io.BytesIO():
         model = zoo.ResNet([4], 2)
         model.large, model.encoder = nn.Linear(500, 500), network()
-    file = Counted(graphser.dumps(model))
+    file = CountingFile(graphser.dumps(model))
     assert_same(graphser.load(file, only="encoder"), model.encoder)
-    assert file.count < 50_000
+    assert file.bytes_read < 50_000
 
 
 def test_names_start_from_the_node():

@@ -59,7 +59,7 @@ from graphser.graph.descriptors import IN_EVAL_MODE, Origin, descriptor_class
 from graphser.graph.entries import ObjectEntry, TensorEntry, entry_of
 from graphser.graph.limits import MAX_NODES
 from graphser.graph.metadata import plain_metadata
-from graphser.graph.terms import ATOMS
+from graphser.graph.terms import ATOMS, are_settable
 
 # What every module has beside its tables, and the usual values, which a file leaves out.
 _BLANK_KEYS = [key for key in BLANK if key not in TABLES]
@@ -351,19 +351,19 @@ class Walker(Encoder):
     def _check_keys(self, cls: type, keys: tuple[str, ...]) -> tuple[str, ...]:
         """Refuse members with dunder names, and return the names for which the class has a property."""
         if (cls, keys) not in self._shadowed:
-            refuse_dunders(keys)
+            if not are_settable(keys):
+                refuse_dunders(keys)
             self._shadowed[cls, keys] = tuple(key for key in keys if is_property(cls, key))
         return self._shadowed[cls, keys]
 
     def _name_tensors(self, name: str, node: NodeDescriptor, non_persistent: Any) -> None:
         """Give tensors their keys in the `state_dict`, under which safetensors readers will find them."""
         prefix = f"{name}." if name else ""
-        keys = self.tensors.keys
-        for table in (node.parameters, node.buffers):
-            for key, term in table.items():
-                ref = term if type(term) is TensorRef else self._strided_data(term)
-                if ref is not None and ref not in keys and key not in non_persistent:
-                    keys[ref] = prefix + key
+        give_key = self.tensors.keys.setdefault
+        for key, term in (node.parameters | node.buffers).items():
+            ref = term if type(term) is TensorRef else self._strided_data(term)
+            if ref is not None and key not in non_persistent:
+                give_key(ref, prefix + key)
 
     def _strided_data(self, term: Term) -> Term:
         """Return the values of a tensor that has a class or attributes of its own, unless it is sparse."""
@@ -382,8 +382,9 @@ class Walker(Encoder):
                 continue
             state = vars(self.objects[name])
             container_ids = map(id, map(state.get, BLANK_CONTAINERS))
-            keys_by_id = dict(zip(container_ids, BLANK_CONTAINERS))
-            for key in sorted(map(keys_by_id.__getitem__, self.memo.keys() & keys_by_id)):
+            if self.memo.keys().isdisjoint(container_ids):  # as for nearly every node
+                continue
+            for key in sorted(key for key in BLANK_CONTAINERS if id(state.get(key)) in self.memo):
                 term = self.memo[id(state[key])]
                 if key in TABLES:
                     node.shared_tables[key] = term
@@ -473,9 +474,9 @@ class Walker(Encoder):
         return name
 
     def refuse(self, value: Any, reason: Unstorable) -> None:
-        holders = (
-            [self.objects.get(self.owner or ""), *self.holders] if self.owner is not None else self.holders
-        )
+        holders = self.holders
+        if self.owner is not None:
+            holders = [self.objects.get(self.owner), *holders]
         self._problems.append(problem_with(value, reason, self.owner, [*self.path], holders))
 
     def skips(self, key: str, value: Any) -> bool:

@@ -123,15 +123,17 @@ def _run_on_change_rules(model: Assembly) -> None:
 
 def _tops(model: Assembly) -> dict[str, Any]:
     """Return the nodes that are not named after a parent."""
+    nodes = model.plan.graph.nodes
     tops = {}
     named_after_parent = set()
     for name in model.plan.held:
         if name not in named_after_parent:
             tops[name] = model.instances[name]
-        prefix = f"{name}." if name else ""
-        for key, child in model.plan.graph.nodes[name].children.items():
-            if child is not None and child.target_id == prefix + key:
-                named_after_parent.add(child.target_id)
+        if children := nodes[name].children:
+            prefix = f"{name}." if name else ""
+            for key, child in children.items():
+                if child is not None and child.target_id == prefix + key:
+                    named_after_parent.add(child.target_id)
     return tops
 
 

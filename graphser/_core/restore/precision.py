@@ -41,7 +41,7 @@ def _holders_with_rules(
         if rules := rules_for(cls).precision:
             yield cls, rules, list(_terms_under(graph, graph.nodes[name]))
     for entry in graph.values:
-        if entry[0] == "tensor" and TensorEntry(*entry).data[0] == "wrapper":
+        if entry[0] == "tensor" and TensorEntry(*entry).is_wrapper:
             # Its parts mean something only to its class, which converts the whole afterwards.
             yield torch.Tensor, (_as_saved,), [("", entry)]
         elif entry[0] in OBJECT_KINDS and (builder := ObjectEntry(*entry).builder) in plan.part.names:

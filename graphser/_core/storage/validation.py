@@ -17,7 +17,7 @@ from graphser.graph.blocks import STAND_IN
 from graphser.graph.descriptors import STATE_KINDS
 from graphser.graph.entries import TensorEntry
 from graphser.graph.graph import within
-from graphser.graph.terms import ATOMS, is_settable, references
+from graphser.graph.terms import ATOMS, are_settable, references
 
 _CHILD_TYPES = {NodePointer, type(None)}
 _TENSOR_TYPES = {TensorRef, ValueRef, ParamPointer, type(None)}
@@ -85,8 +85,7 @@ def _validate_form(form: Form) -> None:
         *form.shadowed,
     ]
     require(_all_of_type(str, [*keys, *form.kwargs, *(form.deleted or ())]), "a member's name is not text")
-    if "__" in " ".join(keys):  # one search spares nearly every form a call for each key
-        require(all(map(is_settable, keys)), "it sets a dunder attribute")
+    require(are_settable(keys), "it sets a dunder attribute")
     require(_MEMBER_TABLES.isdisjoint(form.attributes), "an attribute takes the place of a node's members")
     require(form.state_kind in range(len(STATE_KINDS)), "a node has an unknown kind of state")
     needs_reduction = STATE_KINDS[form.state_kind] == "opaque" or form.reduction is not None

@@ -257,24 +257,24 @@ def _descriptor(form: Form, args: tuple[Term, ...], members: tuple[Term, ...]) -
 
     This runs for every node, so it passes arguments by position and spares empty tables their `zip`.
     """
-    cls, origin, kwargs, attributes, parameters, buffers, children, deleted, skipped, shadowed, held = form[
-        :11
-    ]
+    parameters = form.parameter_names
+    buffers = form.buffer_names
+    children = form.child_names
     if type(args) is not tuple or len(members) != len(parameters) + len(buffers) + len(children):
         raise malformed("a node does not fit its form")
-    return descriptor_class(cls)(
-        cls,
+    return descriptor_class(form.cls)(
+        form.cls,
         args,
-        kwargs.copy(),
-        ORIGINS[origin],
-        attributes,
+        form.kwargs.copy(),
+        ORIGINS[form.origin],
+        form.attributes,
         dict(zip(parameters, members)) if parameters else {},
         dict(zip(buffers, islice(members, len(parameters), None))) if buffers else {},
         dict(zip(children, members[-len(children) :])) if children else {},
-        deleted,
-        skipped,
-        shadowed,
-        held,
+        form.deleted,
+        form.skipped,
+        form.shadowed,
+        form.held,
         STATE_KINDS[form.state_kind],
         form.reduction,
         form.shared_tables or {},

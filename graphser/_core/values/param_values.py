@@ -55,7 +55,7 @@ def _read(graph: Graph, term: Term) -> Tensor:
     if type(term) is TensorRef:
         return store.get(term).detach()
     entry = TensorEntry(*graph.values[term])
-    if entry.data[0] == "wrapper":
+    if entry.is_wrapper:
         raise RestoreError(f"Only its class can give the values of a {entry.cls}. Load the file to get them.")
     nothing: Any = None  # the values of a tensor name no class and no node
     decoder = Decoder(graph, names=nothing, tensors=store, node=nothing)

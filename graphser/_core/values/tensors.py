@@ -169,7 +169,7 @@ def decode_unusual(decoder: Decoder, *fields: Term) -> Tensor:
     if entry.accumulate_hooks is not None:
         tensor._post_accumulate_grad_hooks = decoder.decode(entry.accumulate_hooks)
     decoder.objects.append(tensor)
-    if entry.data[0] == "wrapper":
+    if entry.is_wrapper:
         return decoder.replace(_converted_by_class(tensor, decoder.tensors.placement.dtype))
     return tensor
 
@@ -199,7 +199,7 @@ def _make_tensor(decoder: Decoder, entry: TensorEntry) -> Tensor:
     cls = Tensor if entry.cls is None else decoder.names.resolve(entry.cls)
     if not (isinstance(cls, type) and issubclass(cls, Tensor)):
         raise FormatError(f"The file takes {entry.cls} for a class of tensors, which it is not.")
-    if entry.data[0] == "wrapper":
+    if entry.is_wrapper:
         return _make_wrapper(decoder, cls, entry)
     data = decode_data(decoder, entry.shape, *entry.data)
     if type(data) is NestedTensor:

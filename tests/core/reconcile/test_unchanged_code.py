@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import io
 import threading
 
 import gpytorch
 import pytest
 import torch
 import zoo
-from helpers import assert_same, roundtrip, run_code
+from helpers import CountingFile, assert_same, roundtrip, run_code
 from torch import nn
 
 import graphser
@@ -158,15 +157,6 @@ def test_a_class_that_registers_itself_does_so_in_a_new_process(tmp_path):
     graphser.save(recorded(lambda: Counted(7)), tmp_path / "model.gser")
     code = f"import sys, graphser, {__name__} as m; graphser.load(sys.argv[1], trust=m); print(m.RUNS)"
     assert run_code(code, tmp_path / "model.gser") == "[7]\n"
-
-
-class CountingFile(io.BytesIO):
-    bytes_read = 0
-
-    def read(self, size=-1):
-        data = super().read(size)
-        self.bytes_read += len(data)
-        return data
 
 
 @pytest.mark.parametrize("override", [None, {"": {"width": 3}}])
