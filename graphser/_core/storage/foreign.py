@@ -6,6 +6,8 @@ import enum
 from graphser._core.storage.header import LENGTH_SIZE, OPENING, damaged
 from graphser.errors import FormatError
 
+SNIFFED_BYTES = 512  # that are read of a file, to tell what it is
+
 _FROM_TORCH = (
     "graphser.load never unpickles. Read weights with graphser.state_dict or graphser.load_into. For a model "
     "that you trust, load it with torch.load (or pickle) and write it with graphser.save."

@@ -5,18 +5,18 @@ import mmap
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, NoReturn
 
 from xxhash import xxh3_64_digest
 
 from graphser._core.backend import BACKEND
 from graphser._core.storage import header
 from graphser._core.storage.bases import Base, BorrowingSource, with_borrowed
-from graphser._core.storage.foreign import explain_foreign
+from graphser._core.storage.foreign import SNIFFED_BYTES, explain_foreign
 from graphser._core.storage.header import CHECKSUM_SIZE, DIGESTED_FROM, LENGTH_SIZE, OPENING, Header, damaged
-from graphser._core.storage.threads import map_on_threads
+from graphser._core.storage.positional import PositionalFile, by_position, read_exactly, replaced
 from graphser._core.storage.wire import unpack_graph
 from graphser._terminal import progress
 from graphser.errors import FormatError
@@ -31,8 +31,6 @@ Piece = tuple[int, int, int]
 Run = list[Piece]  # chunks that follow each other in the file, and are fetched with one read
 
 _MOST_BUFFERS = 1024  # that one call of preadv takes
-_BYTES_PER_THREAD = 2 * CHUNK  # less is not worth starting one
-_SNIFFED_BYTES = 512  # that are read of a foreign file, to tell what it is
 
 
 class OpenFile(NamedTuple):
@@ -48,7 +46,7 @@ class OpenFile(NamedTuple):
     def peek(self) -> bytes:
         """Return the first bytes, which tell what kind of file it is, and leave the position as it is."""
         start = self.file.tell()
-        first_bytes = read_exactly(self.file, _SNIFFED_BYTES)
+        first_bytes = read_exactly(self.file, SNIFFED_BYTES)
         self.file.seek(start)
         return first_bytes
 
@@ -99,13 +97,18 @@ def _read_header(opened: OpenFile, opening: bytes, parse: Callable[[bytes, str],
     file.seek(start)
     first_bytes = read_exactly(file, min(available, LENGTH_SIZE + len(opening)))
     if first_bytes[LENGTH_SIZE:] != opening:
-        first_bytes += read_exactly(file, min(available - len(first_bytes), _SNIFFED_BYTES))
+        first_bytes += read_exactly(file, min(available - len(first_bytes), SNIFFED_BYTES))
         raise explain_foreign(first_bytes, label)
     size = int.from_bytes(first_bytes[:LENGTH_SIZE], "little")
     if not len(opening) < size <= min(MAX_HEADER, available - LENGTH_SIZE):
         raise damaged(label, f"it is cut short, or its header's length ({size:,} bytes) is wrong")
     text = opening + read_exactly(file, size - len(opening))
-    parsed = parse(text, label)
+    try:
+        parsed = parse(text, label)
+    except FormatError:
+        if isinstance(file, PositionalFile):  # a remote header comes in parts, perhaps of two objects
+            file.require_unchanged()
+        raise
 
     data_offset = LENGTH_SIZE + size
     expected = data_offset + sum(block.nbytes for block in parsed.blocks)
@@ -115,7 +118,7 @@ def _read_header(opened: OpenFile, opening: bytes, parse: Callable[[bytes, str],
     if available > expected and opened.alone:
         raise damaged(label, f"{available - expected:,} stray bytes follow its last tensor")
     file.seek(start + expected)
-    return FileSource(opened, parsed, start + data_offset, text[:DIGESTED_FROM])
+    return FileSource(opened, parsed, start + LENGTH_SIZE, text)
 
 
 def _first_incomplete_block(parsed: Header, data_size: int) -> Block:
@@ -123,23 +126,17 @@ def _first_incomplete_block(parsed: Header, data_size: int) -> Block:
     return next(block for offset, block in in_order if offset + block.nbytes > data_size)
 
 
-def read_exactly(file: IO[bytes], size: int) -> bytes:
-    """Read `size` bytes, or fewer only if the file ends."""
-    data = file.read(size)
-    while len(data) < size and (more := file.read(size - len(data))):
-        data += more
-    return data
-
-
 class FileSource(Source):
     """The blocks of a file. Threads read runs of chunks straight into place, and hash them while cached."""
 
-    def __init__(self, opened: OpenFile, parsed: Header, data_start: int, header_start: bytes) -> None:
+    def __init__(self, opened: OpenFile, parsed: Header, header_position: int, header_text: bytes) -> None:
+        data_start = header_position + len(header_text)
         self.opener = opened.opener
         self.label = opened.label
         self.local = opened.local
         self.header = parsed
-        self.header_start = header_start  # up to the end of its digest
+        self.header_position = header_position
+        self.header_start = header_text[:DIGESTED_FROM]  # up to the end of its digest
         self.blocks = parsed.blocks
         self.offsets = [data_start + offset for offset in parsed.offsets]  # in the file
         self.checksums = parsed.checksums
@@ -147,12 +144,13 @@ class FileSource(Source):
         self.lock = threading.Lock()  # over a shared file's position
 
     def chunks(self, index: int) -> Iterator[memoryview]:
-        with self.opener() as file:
-            for run in self._runs([index]):
-                [(_index, _at, size)] = run  # no two chunks of one block fit in a run
-                buffer = memoryview(bytearray(size))
-                self._fill(file, run, [buffer])
-                yield buffer
+        runs = list(self._runs([index]))
+        with self._open() as file:
+            for first in range(0, len(runs), file.read_ahead):
+                batch = runs[first : first + file.read_ahead]
+                chunks = list(file.map_reads(partial(self._read_chunk, file), batch, len(batch) * CHUNK))
+                self._require_one_version(file)
+                yield from chunks
 
     def read(self, targets: Mapping[int, Target]) -> None:
         if not targets:
@@ -160,10 +158,12 @@ class FileSource(Source):
         in_file_order = sorted(targets, key=self.offsets.__getitem__)
         runs = list(self._runs(in_file_order))
         total = sum(self.blocks[index].nbytes for index in targets)
-        threads = total // _BYTES_PER_THREAD if self._reads_by_position else 1
-        with self.opener() as file, progress("Loading", total) as advance:
-            for nbytes in map_on_threads(lambda run: self._deliver(file, run, targets), runs, threads):
-                advance(nbytes)
+        with self._open() as file, progress("Loading", total) as advance:
+            # Closing waits for the threads, which must not write into the targets after an interruption.
+            with closing(file.map_reads(lambda run: self._deliver(file, run, targets), runs, total)) as sizes:
+                for nbytes in sizes:
+                    advance(nbytes)
+            self._require_one_version(file)
 
     def checksums_of(self, index: int) -> bytes:
         first, end = self.first_chunk[index : index + 2]
@@ -180,13 +180,13 @@ class FileSource(Source):
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         # The path may have been opened again, and no checksum is going to tell that it is another file now.
         if memory[LENGTH_SIZE : LENGTH_SIZE + len(self.header_start)] != self.header_start:
-            raise FormatError(f"{self.label} has been replaced since its header was read. Load it again.")
+            raise replaced(self.label)
         return {index: Mapped(memory, self.offsets[index]) for index in indices}
 
-    @property
-    def _reads_by_position(self) -> bool:
-        """Whether `preadv` can be used, with which threads read side by side and into many buffers."""
-        return self.local and hasattr(os, "preadv")
+    @contextmanager
+    def _open(self) -> Iterator[PositionalFile]:
+        with self.opener() as file:
+            yield by_position(file, local=self.local, lock=self.lock)
 
     def _runs(self, indices: list[int]) -> Iterator[Run]:
         """Group the chunks of these blocks into runs of neighbours, of at most `CHUNK` bytes each."""
@@ -210,7 +210,13 @@ class FileSource(Source):
         if run:
             yield run
 
-    def _deliver(self, file: IO[bytes], run: Run, targets: Mapping[int, Target]) -> int:
+    def _read_chunk(self, file: PositionalFile, run: Run) -> memoryview:
+        [(_index, _at, size)] = run  # no two chunks of one block fit in a run
+        buffer = memoryview(bytearray(size))
+        self._fill(file, run, [buffer])
+        return buffer
+
+    def _deliver(self, file: PositionalFile, run: Run, targets: Mapping[int, Target]) -> int:
         """Read a run into its targets, and return its size. A function is given only verified chunks."""
         buffers = []
         to_hand_over = []
@@ -227,34 +233,32 @@ class FileSource(Source):
             receive(at, buffer)
         return sum(map(len, buffers))
 
-    def _fill(self, file: IO[bytes], run: Run, buffers: list[memoryview]) -> None:
+    def _fill(self, file: PositionalFile, run: Run, buffers: list[memoryview]) -> None:
         """Read each chunk of a run into its buffer, and verify it."""
         first_index, first_at, _size = run[0]
         position = self.offsets[first_index] + first_at
-        size = sum(map(len, buffers))
-        complete = self._reads_by_position and os.preadv(file.fileno(), buffers, position) == size
-        if not complete:
-            self._fill_by_seeking(file, position, size, buffers)
+        if file.read_at(position, buffers) < sum(map(len, buffers)):
+            self._fail(file, "it has been cut short since it was opened")
         if not self.checksums:
             return
         for (index, at, _size), buffer in zip(run, buffers):
             start = (self.first_chunk[index] + at // CHUNK) * CHECKSUM_SIZE
             if xxh3_64_digest(buffer) != self.checksums[start : start + CHECKSUM_SIZE]:
-                key = self.blocks[index].key
-                raise damaged(self.label, f"the tensor {key!r} does not match its checksum")
+                self._fail(file, f"the tensor {self.blocks[index].key!r} does not match its checksum")
 
-    def _fill_by_seeking(self, file: IO[bytes], position: int, size: int, buffers: list[memoryview]) -> None:
-        with self.lock:
-            before = file.tell()  # the stream may be the caller's, who reads on from there
-            file.seek(position)
-            data = read_exactly(file, size)
-            file.seek(before)
-        if len(data) < size and not self.checksums:
-            raise damaged(self.label, "it has been cut short since it was opened")
-        rest = memoryview(data.ljust(size))  # if the file has shrunk since, the checksums will tell
-        for buffer in buffers:
-            buffer[:] = rest[: len(buffer)]
-            rest = rest[len(buffer) :]
+    def _fail(self, file: PositionalFile, problem: str) -> NoReturn:
+        """Report bytes that do not fit the header: as damage, unless they are those of a newer file."""
+        present_start = memoryview(bytearray(len(self.header_start)))
+        count = file.read_at(self.header_position, [present_start])
+        if present_start[:count] != self.header_start[:count]:
+            raise replaced(self.label)
+        file.require_unchanged()
+        raise damaged(self.label, problem)
+
+    def _require_one_version(self, file: PositionalFile) -> None:
+        """Make sure that what was read belongs to the header. Checksums have shown it, if there are any."""
+        if not self.checksums:
+            file.require_unchanged()
 
 
 def verify_blocks(graph: Graph) -> None:
