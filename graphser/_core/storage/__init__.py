@@ -4,7 +4,8 @@ From the outside in:
 
 - `locations` opens a path, URL or stream, with `addresses`, `atomic`, `remote` and `save_order` to help.
 - `writer` and `reader` move the blocks and their checksums. `foreign` explains a file of another format.
-- `positional` reads a local or remote file by position, on several threads.
+- `positional` reads a file by position, on several threads. `remote_file` does so for a URL: as a `web_file`
+  with the rules of `web`, or as a `driver_file`. `pacing` retries their requests.
 - `bases` lets a file borrow blocks from another.
 - `header` is the safetensors header, which carries the packed graph.
 - `wire` packs and unpacks the graph, and `validation` checks what was unpacked.

@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import IO, Any
 
 from graphser._core.storage import reader, remote, writer
@@ -118,9 +119,7 @@ def open_file(source: Location, storage_options: dict[str, Any] | None = None) -
     label = _label(remote.local_path(source))
     location = absolute_location(source)
     local = not remote.is_url(location)
-
-    def open_again() -> Any:
-        return _open_path(location, label) if local else remote.RemoteFile(location, storage_options)
+    open_again = partial(_open_path, location, label) if local else _url_opener(location, storage_options)
 
     with open_again() as file:
         if not file.seekable():  # a pipe
@@ -228,6 +227,20 @@ def _open_path(path: str, label: str) -> IO[bytes]:
         return open(path, "rb")
     except OSError as error:
         raise FormatError(f"Cannot read {label}: {error.strerror}. Check the path.") from error
+
+
+def _url_opener(url: str, options: remote.Options) -> Callable[[], Any]:
+    """Return a function that opens a URL, and can tell later whether it is still the same object."""
+    # These are imported late, since a local load needs none of them, and aiohttp is an extra.
+    from graphser._core.storage.remote_file import Version
+
+    if url.startswith(("http://", "https://")):
+        with remote.explained(FormatError, "read", url):
+            from graphser._core.storage.web_file import WebFile
+        return partial(WebFile, url, options, Version())
+    from graphser._core.storage.driver_file import DriverFile
+
+    return partial(DriverFile, url, options, Version())
 
 
 def _label(location: Any) -> str:

@@ -17,6 +17,7 @@ from torch import nn
 
 import graphser
 from graphser import cli
+from graphser._core import open_graph
 from graphser._core.storage import remote, writer
 
 
@@ -133,6 +134,39 @@ def test_cached_listings_hide_no_change(s3):
     assert graphser.load(url, storage_options=s3).in_features == 9
 
 
+def test_s3_ranges_are_fetched_side_by_side(s3, model, monkeypatch):
+    url, fetch = "s3://models/wide.gser", sys.modules["s3fs.core"]._fetch_range
+    graphser.save(model, url, storage_options=s3)
+    together = threading.Barrier(3, timeout=30)
+
+    def fetch_together(system, bucket, key, version, start, end, **others):
+        if end - start > 1 << 20:
+            together.wait()
+        return fetch(system, bucket, key, version, start, end, **others)
+
+    monkeypatch.setattr("s3fs.core._fetch_range", fetch_together)
+    assert_same(graphser.load(url, storage_options=s3), model)
+
+
+@pytest.mark.parametrize("url", ["s3://models/moving.gser", "memory://moving.gser"])
+def test_an_object_that_is_replaced_after_its_header_was_read(s3, url):
+    options = s3 if url.startswith("s3") else None
+    graphser.save(nn.Linear(30, 30), url, storage_options=options)
+    graph = graphser.inspect(url, storage_options=options)
+    graphser.save(nn.Linear(30, 30), url, storage_options=options)
+    with pytest.raises(graphser.FormatError, match="moving.gser' has been replaced"):
+        graphser.load(graph)
+
+
+def test_an_s3_object_that_is_replaced_while_it_is_open(s3):
+    url = "s3://models/open.gser"
+    graphser.save(nn.Linear(30, 30), url, storage_options=s3)
+    with open_graph(url, s3) as graph:
+        graphser.save(nn.Linear(30, 30), url, storage_options=s3)
+        with pytest.raises(graphser.FormatError, match="open.gser' has been replaced"):
+            graphser.load(graph)
+
+
 def test_s3_errors_name_the_url(s3):
     with pytest.raises(graphser.FormatError, match="'s3://models/absent.gser': it does not exist"):
         graphser.load("s3://models/absent.gser", storage_options=s3)
@@ -210,6 +244,8 @@ def test_no_traceback_holds_credentials(web, status):
         ("simplecache::ftp://user:pass@host/a.gser", "simplecache::ftp://host/a.gser"),
         ("hf://org/model@main/a.gser", "hf://org/model@main/a.gser"),
         ("http://host:80/a@b.gser", "http://host:80/a@b.gser"),
+        ("https://host/my a.gser?name=UTF-8''a b&sig=1", "https://host/my a.gser"),
+        ("https://host?to=me@home&sig=1", "https://"),
         ("runs/me@home/what?.gser", "runs/me@home/what?.gser"),
     ],
 )
@@ -234,6 +270,15 @@ def test_a_file_url_is_a_path(tmp_path):
     graphser.save(model, url)
     assert_same(graphser.load(url, mmap=True), model)
     assert os.listdir(tmp_path) == ["net.gser"]
+
+
+@pytest.mark.parametrize("host", ["", "localhost"])
+def test_a_file_url_is_decoded(tmp_path, host):
+    model, path = nn.Linear(2, 3), tmp_path / "epoch=3 größe #1 100%25?::.gser"
+    url = path.as_uri().replace("file://", f"file://{host}")
+    graphser.save(model, url)
+    assert list(tmp_path.iterdir()) == [path]
+    assert_same(graphser.load(url), model)
 
 
 def test_a_url_that_names_a_folder_is_refused():
