@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -63,8 +63,9 @@ class Pacer:
 
     def wait_for(self, request: Future[T]) -> T:
         """Return the result of a request that runs elsewhere. Cancel it if the wait is broken off."""
+        either: list[Future[Any]] = [request, self._stop]
         try:
-            concurrent.futures.wait([request, self._stop], return_when=FIRST_COMPLETED)  # type: ignore[misc]
+            concurrent.futures.wait(either, return_when=FIRST_COMPLETED)
         finally:
             request.cancel()
         return request.result()

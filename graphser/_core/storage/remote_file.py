@@ -4,7 +4,7 @@ import abc
 import contextlib
 import io
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from graphser._core.storage.foreign import SNIFFED_BYTES
@@ -99,7 +99,9 @@ class RemoteFile(io.RawIOBase, PositionalFile):
             pieces = self._fetch(position, position + sum(map(len, buffers)))
         return scatter(pieces, buffers)
 
-    def map_reads(self, read: Callable[[Job], Result], jobs: Sequence[Job], nbytes: int) -> Iterator[Result]:
+    def map_reads(
+        self, read: Callable[[Job], Result], jobs: Sequence[Job], nbytes: int
+    ) -> Generator[Result, None, None]:
         threads = min(len(jobs), self.read_ahead)  # they wait for the network, so cores do not count
         if threads < 2 or not can_use_threads():
             yield from map(read, jobs)

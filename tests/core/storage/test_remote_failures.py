@@ -429,6 +429,19 @@ def test_a_save_to_the_hub(hub, model):
     assert hub == {"net.gser": graphser.dumps(model)}
 
 
+def test_a_load_from_the_hub_fetches_side_by_side(hub, model, monkeypatch):
+    data, together = graphser.dumps(model), threading.Barrier(3, timeout=PATIENCE)
+
+    def fetch_range(_file, start, end):
+        if end - start > CHUNK // 2:
+            together.wait()
+        return data[start:end]
+
+    monkeypatch.setattr(huggingface_hub.HfFileSystem, "info", lambda *_, **__: {"size": len(data)})
+    monkeypatch.setattr(huggingface_hub.HfFileSystemFile, "_fetch_range", fetch_range)
+    assert_same(graphser.load("hf://me/models/net.gser"), model)
+
+
 def test_a_failed_save_to_the_hub_uploads_nothing(hub, model, monkeypatch, tmp_path):
     def interrupted(graph, file, **how):
         file.write(bytes(2 * CHUNK))
