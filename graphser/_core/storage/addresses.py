@@ -3,6 +3,22 @@
 import os
 
 from graphser._core.storage import remote
+from graphser.errors import FormatError, InvalidValueError, SaveError
+
+
+class InvalidTargetError(SaveError, InvalidValueError):
+    """No file can have the path that is to be written. It is a `ValueError` too, as `open` would raise."""
+
+
+class InvalidSourceError(FormatError, InvalidValueError):
+    """The same for a path that is to be read."""
+
+
+def require_valid_path(location: object, kind: type[InvalidValueError]) -> None:
+    """Refuse a path with a NUL. URLs and open files pass."""
+    path = remote.local_path(location)
+    if isinstance(path, str | os.PathLike) and not remote.is_url(path) and "\0" in os.fsdecode(path):
+        raise kind(f"The path {os.fsdecode(path)!r} has a NUL character, which no file's can. Remove it.")
 
 
 def is_same_file(first: str | None, second: str | None) -> bool:

@@ -9,7 +9,15 @@ from functools import partial
 from typing import IO, Any
 
 from graphser._core.storage import reader, remote, writer
-from graphser._core.storage.addresses import absolute_location, beside, file_name, is_same_file
+from graphser._core.storage.addresses import (
+    InvalidSourceError,
+    InvalidTargetError,
+    absolute_location,
+    beside,
+    file_name,
+    is_same_file,
+    require_valid_path,
+)
 from graphser._core.storage.atomic import replacing_file
 from graphser._core.storage.bases import Base, BorrowingSource, bases_of, choose_loans
 from graphser._core.storage.header import Loans, is_plain_name
@@ -31,6 +39,8 @@ def store_graph(
     base: str | os.PathLike[str] | None = None,
 ) -> None:
     """Write a graph, without the blocks that a `base` has. A path is replaced in one step."""
+    require_valid_path(target, InvalidTargetError)
+    require_valid_path(base, InvalidTargetError)
     target = remote.local_path(target)
     for present_base in bases_of(graph):
         _refuse_to_overwrite(present_base.location, target)
@@ -116,6 +126,7 @@ def open_file(source: Location, storage_options: dict[str, Any] | None = None) -
     if not isinstance(source, str | os.PathLike):
         yield _from_stream(source)
         return
+    require_valid_path(source, InvalidSourceError)
     label = _label(remote.local_path(source))
     location = absolute_location(source)
     local = not remote.is_url(location)
