@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from graphser._core.storage import remote
+from graphser._core.storage.addresses import InvalidTargetError, require_valid_path
 from graphser._core.storage.threads import can_use_threads
 
 _lock = threading.Lock()
@@ -73,6 +74,7 @@ def wait_for_saves(target: Any) -> None:
 
 def _target_key(target: Any) -> Hashable:
     """Return what is equal for all spellings of one target."""
+    require_valid_path(target, InvalidTargetError)
     target = remote.local_path(target)
     if remote.is_url(target):
         return target

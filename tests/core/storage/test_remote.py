@@ -2,11 +2,13 @@
 
 import contextlib
 import http.server
+import io
 import os
 import re
 import sys
 import threading
 import traceback
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -279,6 +281,24 @@ def test_a_file_url_is_decoded(tmp_path, host):
     graphser.save(model, url)
     assert list(tmp_path.iterdir()) == [path]
     assert_same(graphser.load(url), model)
+
+
+@pytest.mark.parametrize("path", ["a\0b", Path("a\0b"), "file:///a%00b"], ids=["str", "Path", "URL"])
+@pytest.mark.parametrize(
+    ("use", "kind"),
+    [
+        (graphser.load, graphser.FormatError),
+        (graphser.state_dict, graphser.FormatError),
+        (lambda path: graphser.save({}, path), graphser.SaveError),
+        (lambda path: graphser.save({}, io.BytesIO(), base=path), graphser.SaveError),
+        (lambda path: graphser.save_async({}, path), graphser.SaveError),
+    ],
+    ids=["load", "state_dict", "save", "base", "save_async"],
+)
+def test_a_path_with_a_nul_is_refused(path, use, kind):
+    with pytest.raises(kind, match="has a NUL") as caught:
+        use(path)
+    assert isinstance(caught.value, ValueError)
 
 
 def test_a_url_that_names_a_folder_is_refused():
