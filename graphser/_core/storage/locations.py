@@ -245,7 +245,7 @@ def _url_opener(url: str, options: remote.Options) -> Callable[[], Any]:
     # These are imported late, since a local load needs none of them, and aiohttp is an extra.
     from graphser._core.storage.remote_file import Version
 
-    if url.startswith(("http://", "https://")):
+    if remote.is_plain_web_url(url):
         with remote.explained(FormatError, "read", url):
             from graphser._core.storage.web_file import WebFile
         return partial(WebFile, url, options, Version())

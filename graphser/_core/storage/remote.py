@@ -50,21 +50,21 @@ def web_protocol(url: str) -> str | None:
     return found[1] if found else None
 
 
-def _is_http(url: str) -> bool:
-    """Tell whether a URL is one of the web, which quotes its path and may have a query. Others do neither."""
-    return re.match(r"(\w+::)*https?://", url) is not None
+def is_plain_web_url(url: str) -> bool:
+    """Tell whether a URL is one of HTTP itself. It is no chain then, even if it holds a `::`."""
+    return url.startswith(("http://", "https://"))
 
 
 def file_name(url: str) -> str:
-    """Return the last part of a URL's path."""
-    if _is_http(url):
+    """Return the last part of a URL's path. Only over HTTP is that quoted, and followed by a query."""
+    if web_protocol(url):
         return urllib.parse.unquote(url.partition("?")[0].rpartition("/")[2])
     return url.rpartition("/")[2]
 
 
 def with_file_name(url: str, name: str) -> str:
     """Return the URL of the file with this name in the same folder. A query may grant access, and stays."""
-    if _is_http(url):
+    if web_protocol(url):
         path, mark, query = url.partition("?")
         return f"{path.rpartition('/')[0]}/{urllib.parse.quote(name)}{mark}{query}"
     return f"{url.rpartition('/')[0]}/{name}"
@@ -74,7 +74,7 @@ def is_same_object(first: str, second: str) -> bool:
     """Tell whether two locations are spellings of one URL, as `s3a://a/b` and `simplecache::s3://a/b` are."""
 
     def identity(location: str) -> tuple[type, str]:
-        innermost = location.rpartition("::")[2]
+        innermost = location if is_plain_web_url(location) else location.rpartition("::")[2]
         with explained(FormatError, "read", location):
             from fsspec.core import get_filesystem_class, split_protocol, strip_protocol
 

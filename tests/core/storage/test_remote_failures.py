@@ -5,6 +5,7 @@ import email.utils
 import gc
 import gzip
 import http.server
+import io
 import os
 import re
 import threading
@@ -147,11 +148,13 @@ def test_ranges_are_fetched_side_by_side(server, read):
     assert server.most_at_once == 3
 
 
-def test_a_base_is_fetched_side_by_side(server, model, tmp_path):
-    tuned = nn.Sequential(model, nn.Linear(2, 2))
-    graphser.save(tuned, tmp_path / "tuned.gser", base=server.url)
-    server.answer = send_three_together
-    assert_same(graphser.load(tmp_path / "tuned.gser", base=server.url), tuned)
+def test_a_base_is_fetched_side_by_side_with_the_same_query(server, model):
+    tuned, stored = nn.Sequential(model, nn.Linear(2, 2)), io.BytesIO()
+    graphser.save(tuned, stored, base=server.url)
+    server.answer = lambda request: (
+        send_three_together(request) if request.path == "/net.gser?a::b" else request.send(stored.getvalue())
+    )
+    assert_same(graphser.load(f"{server.origin}/tuned.gser?a::b"), tuned)
     assert server.most_at_once == 3
 
 
