@@ -1,7 +1,7 @@
 """Saving and loading.
 
-The functions import the parts of the core that need torch only when they are called, so that `inspect`
-does without it.
+The functions import most of the core only when they are called, so that `inspect` does without torch, and
+`load` without the code that saves.
 """
 
 import contextlib
@@ -10,16 +10,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from graphser import _core
-from graphser._core import (
-    Location,
-    collector_paused,
-    graph_from_bytes,
-    graph_to_bytes,
-    open_graph,
-    store_graph,
-    wait_for_saves,
-    with_base,
-)
+from graphser._core import Location, collector_paused, graph_from_bytes, open_graph, with_base
 from graphser.graph import Graph
 from graphser.options import LoadOptions, Pattern, Patterns, Trust, Trusted, changes_the_model
 
@@ -57,11 +48,11 @@ def save(
     Example:
         >>> graphser.save(model, "model.gser", metadata={"accuracy": 0.93})
     """
-    wait_for_saves(target)
-    wait_for_saves(base)
+    _core.wait_for_saves(target)
+    _core.wait_for_saves(base)
     with collector_paused():
         graph = _core.graph_to_save(obj, metadata, skip)
-        store_graph(graph, target, durable=durable, storage_options=storage_options, base=base)
+        _core.store_graph(graph, target, durable=durable, storage_options=storage_options, base=base)
 
 
 def dumps(obj: object, *, metadata: Mapping[Any, Any] | None = None, skip: Patterns = ()) -> bytes:
@@ -79,7 +70,7 @@ def dumps(obj: object, *, metadata: Mapping[Any, Any] | None = None, skip: Patte
         >>> data = graphser.dumps(kernel)
     """
     with collector_paused():
-        return graph_to_bytes(_core.graph_to_save(obj, metadata, skip))
+        return _core.graph_to_bytes(_core.graph_to_save(obj, metadata, skip))
 
 
 def load(

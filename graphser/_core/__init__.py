@@ -65,16 +65,15 @@ if TYPE_CHECKING:
     from graphser._core.storage.locations import (
         Location,
         graph_from_bytes,
-        graph_to_bytes,
         open_file,
         open_graph,
         read_graph,
-        store_graph,
         with_base,
     )
     from graphser._core.storage.reader import OpenFile, read_safetensors, verify_blocks
     from graphser._core.storage.remote import is_url, local_path, remove_url, without_credentials
     from graphser._core.storage.save_order import save_in_order, wait_for_saves
+    from graphser._core.storage.targets import graph_to_bytes, store_graph
     from graphser._core.storage.threads import map_on_threads, usable_cores
     from graphser._core.storage.wire import pack_graph, unpack_graph
     from graphser._core.tensors.memory import dtype_name, dtype_named
@@ -142,16 +141,15 @@ _EXPORTS = {
     "storage.locations": [
         "Location",
         "graph_from_bytes",
-        "graph_to_bytes",
         "open_file",
         "open_graph",
         "read_graph",
-        "store_graph",
         "with_base",
     ],
     "storage.reader": ["OpenFile", "read_safetensors", "verify_blocks"],
     "storage.remote": ["is_url", "local_path", "remove_url", "without_credentials"],
     "storage.save_order": ["save_in_order", "wait_for_saves"],
+    "storage.targets": ["graph_to_bytes", "store_graph"],
     "storage.threads": ["map_on_threads", "usable_cores"],
     "storage.wire": ["pack_graph", "unpack_graph"],
     "tensors.memory": ["dtype_name", "dtype_named"],

@@ -1,4 +1,4 @@
-"""The places that a graph is written to and read from: paths, URLs and binary files."""
+"""The places that a graph is read from: paths, URLs and binary files."""
 
 import contextlib
 import dataclasses
@@ -8,112 +8,22 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO, Any
 
-from graphser._core.storage import reader, remote, writer
+from graphser._core.storage import reader, remote
 from graphser._core.storage.addresses import (
     InvalidSourceError,
-    InvalidTargetError,
     absolute_location,
     beside,
-    file_name,
     is_same_file,
     require_valid_path,
 )
-from graphser._core.storage.atomic import replacing_file
-from graphser._core.storage.bases import Base, BorrowingSource, bases_of, choose_loans
-from graphser._core.storage.header import Loans, is_plain_name
+from graphser._core.storage.bases import Base, BorrowingSource
 from graphser._core.storage.reader import OpenFile
 from graphser._terminal import warn
-from graphser.errors import FormatError, SaveError
+from graphser.errors import FormatError
 from graphser.graph import Graph
 from graphser.graph.limits import MAX_BASES
 
 Location = str | os.PathLike[str] | IO[bytes]
-
-
-def store_graph(
-    graph: Graph,
-    target: Location,
-    *,
-    durable: bool,
-    storage_options: dict[str, Any] | None,
-    base: str | os.PathLike[str] | None = None,
-) -> None:
-    """Write a graph, without the blocks that a `base` has. A path is replaced in one step."""
-    require_valid_path(target, InvalidTargetError)
-    require_valid_path(base, InvalidTargetError)
-    target = remote.local_path(target)
-    for present_base in bases_of(graph):
-        _refuse_to_overwrite(present_base.location, target)
-    loans = None if base is None else _borrow_from_base(graph, target, base, storage_options)
-    try:
-        if remote.is_url(target):
-            with remote.uploading(target, storage_options) as file:
-                writer.write(graph, file, rewritable=False, loans=loans)
-        elif isinstance(target, str | os.PathLike):
-            _store_at_path(graph, os.path.expanduser(target), durable, loans)
-        elif hasattr(target, "write") and not isinstance(target, io.TextIOBase):
-            # Other files may claim to seek and yet only append, as gzip's and those opened with "a" do.
-            writer.write(graph, target, rewritable=type(target) is io.BytesIO, loans=loans)
-        else:
-            raise SaveError(
-                f"Cannot save to a {type(target).__name__}. Call save(model, target) with a path, "
-                'a URL or a file opened with "wb".'
-            )
-    except OSError as error:
-        raise SaveError(f"Cannot write {_label(target)}: {error.strerror or error}.") from error
-
-
-def _store_at_path(graph: Graph, path: str, durable: bool, loans: Loans | None) -> None:
-    if os.path.isdir(path) or not os.path.basename(path):
-        raise SaveError(f"{path!r} is a folder. Give the name of a file, such as model.gser.")
-    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device cannot be replaced
-        with open(path, "wb") as stream:
-            writer.write(graph, stream, rewritable=False, loans=loans)
-        return
-    folder = os.path.dirname(os.path.realpath(path))
-    if not os.path.isdir(folder):
-        raise SaveError(f"Cannot write {path!r}: the folder {folder!r} does not exist. Create it first.")
-    data_size = sum(block.nbytes for block in graph.blocks) - (loans.nbytes if loans else 0)
-    with replacing_file(path, durable=durable, at_least=data_size) as file:
-        writer.write(graph, file, rewritable=True, loans=loans)
-
-
-def _borrow_from_base(
-    graph: Graph, target: Any, base: Any, storage_options: dict[str, Any] | None
-) -> Loans | None:
-    """Choose what a file that is about to be written leaves to its base."""
-    if not isinstance(base, str | os.PathLike):
-        raise SaveError(f"base= takes the path or URL of a graphser file, not a {type(base).__name__}.")
-    name = file_name(absolute_location(base))
-    if not is_plain_name(name):
-        raise SaveError(f"A file cannot refer to a base named {name!r}. Give the base a plainer name.")
-    _refuse_to_overwrite(absolute_location(base), target)
-    try:
-        opened = _open_base(base, storage_options, ())
-        further = bases_of(opened.graph)
-        loans = choose_loans(graph, opened.graph)
-    except FormatError as error:
-        raise SaveError(f"Cannot save against this base. {error}") from error
-    for each in further:
-        _refuse_to_overwrite(each.location, target)
-    if len(further) >= MAX_BASES:
-        raise SaveError(
-            f"{opened.label} rests on {MAX_BASES} bases already. Make it whole with graphser convert."
-        )
-    if not loans:
-        warn(f"The base {opened.label} has none of these tensors, so the file is whole.")
-        return None
-    if isinstance(target, str | os.PathLike) and file_name(absolute_location(target)) == name:
-        warn(f"The file and its base are both named {name!r}, so a load will always need base=.")
-    return Loans(name, loans)
-
-
-def _refuse_to_overwrite(base: str | None, target: Any) -> None:
-    path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
-    if isinstance(path, str | os.PathLike) and is_same_file(base, absolute_location(path)):
-        raise SaveError(
-            f"Cannot write {_label(target)}: it is the base of what is being saved. Give another name."
-        )
 
 
 @contextlib.contextmanager
@@ -127,7 +37,7 @@ def open_file(source: Location, storage_options: dict[str, Any] | None = None) -
         yield _from_stream(source)
         return
     require_valid_path(source, InvalidSourceError)
-    label = _label(remote.local_path(source))
+    label = label_of(remote.local_path(source))
     location = absolute_location(source)
     local = not remote.is_url(location)
     open_again = partial(_open_path, location, label) if local else _url_opener(location, storage_options)
@@ -158,7 +68,7 @@ def read_graph(
     def open_base(name: str) -> Base:
         if opened.location is None:
             raise FormatError("It was not read from a path or URL, so it has no folder to look in.")
-        return _open_base(beside(opened.location, name), storage_options, (*borrowers, opened.location))
+        return open_base_file(beside(opened.location, name), storage_options, (*borrowers, opened.location))
 
     return reader.read(opened, open_base)
 
@@ -170,11 +80,11 @@ def with_base(graph: Graph, base: Location | None, storage_options: dict[str, An
     if not isinstance(graph.source, BorrowingSource):
         warn("This file is whole and needs no base, so base= had no effect.")
         return graph
-    source = graph.source.with_base(lambda: _open_base(base, storage_options, ()))
+    source = graph.source.with_base(lambda: open_base_file(base, storage_options, ()))
     return dataclasses.replace(graph, source=source)
 
 
-def _open_base(
+def open_base_file(
     base: Location, storage_options: dict[str, Any] | None, borrowers: tuple[str | None, ...]
 ) -> Base:
     with open_file(base, storage_options) as opened:
@@ -183,12 +93,6 @@ def _open_base(
         if len(borrowers) > MAX_BASES:
             raise FormatError(f"It rests on more than {MAX_BASES} bases.")
         return Base(read_graph(opened, storage_options, borrowers), opened.location, opened.label)
-
-
-def graph_to_bytes(graph: Graph) -> bytes:
-    file = io.BytesIO()
-    writer.write(graph, file, rewritable=True)
-    return file.getvalue()
 
 
 def graph_from_bytes(data: bytes | bytearray | memoryview) -> Graph:
@@ -209,7 +113,7 @@ def _from_stream(file: Any) -> OpenFile:
             f"Cannot load from a {type(file).__name__}. "
             'Pass a path, a URL or a file opened with "rb"; for bytes, use loads.'
         )
-    label = _label(file)
+    label = label_of(file)
     if not (hasattr(file, "seekable") and file.seekable()):
         return _from_bytes(file.read(), label)
     if position := file.tell():
@@ -254,7 +158,7 @@ def _url_opener(url: str, options: remote.Options) -> Callable[[], Any]:
     return partial(DriverFile, url, options, Version())
 
 
-def _label(location: Any) -> str:
+def label_of(location: Any) -> str:
     """Return what error messages call a location."""
     name = location if isinstance(location, str | os.PathLike) else getattr(location, "name", None)
     if not isinstance(name, str | os.PathLike):

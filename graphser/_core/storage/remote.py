@@ -11,15 +11,16 @@ from graphser.errors import FormatError, GraphserError, SaveError
 
 Options = dict[str, Any] | None
 
-_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")  # fsspec chains protocols, as in simplecache::s3://
-_LOGIN = re.compile(r"(?<=://)([^/\s]*|[^/:\s]*:(?!\d+/)\S*)@")  # a password may hold a slash
-_WEB = re.compile(r"(?:^|::)(https?)://")
+# These are not compiled here, since a local load needs none of them.
+_URL = r"(\w+::)*[A-Za-z][\w+.-]+://"  # fsspec chains protocols, as in simplecache::s3://
+_LOGIN = r"(?<=://)([^/\s]*|[^/:\s]*:(?!\d+/)\S*)@"  # a password may hold a slash
+_WEB = r"(?:^|::)(https?)://"
 # For each protocol, the extra of graphser that installs its driver.
 _EXTRAS = {"s3": "s3", "s3a": "s3", "http": "remote", "https": "remote"}
 
 
 def is_url(location: object) -> TypeGuard[str]:
-    return isinstance(location, str) and _URL.match(location) is not None
+    return isinstance(location, str) and "://" in location and re.match(_URL, location) is not None
 
 
 def without_credentials(location: str) -> str:
@@ -27,7 +28,7 @@ def without_credentials(location: str) -> str:
     if "://" not in location:
         return location
     # A password may hold a question mark and a query an @, so what may be part of either is left out.
-    logins = [login.span() for login in _LOGIN.finditer(location)]
+    logins = [login.span() for login in re.finditer(_LOGIN, location)]
     shown = location.partition("?")[0]
     for start, end in reversed(logins):
         shown = shown[:start] + shown[end:]
@@ -46,7 +47,7 @@ def local_path(location: Any) -> Any:
 
 def web_protocol(url: str) -> str | None:
     """Return "http" or "https" if a URL is read with that, perhaps through a chain of file systems."""
-    found = _WEB.search(url)
+    found = re.search(_WEB, url)
     return found[1] if found else None
 
 
@@ -180,7 +181,7 @@ def _reason(error: BaseException, url: str) -> str:
 def _without_secrets(message: str, url: str) -> str:
     """Take logins and queries out of a driver's message, and whatever it repeats of this URL's."""
     message = without_credentials(message).partition("?")[0]  # nothing tells where a query ends
-    secrets = [word for login in _LOGIN.findall(url) for word in re.findall(r"[^:/@]{4,}", login)]
+    secrets = [word for login in re.findall(_LOGIN, url) for word in re.findall(r"[^:/@]{4,}", login)]
     secrets += re.findall(r"[^&=]{6,}", url.partition("?")[2])  # shorter ones are words such as "host"
     for secret in secrets:
         message = message.replace(secret, "***").replace(urllib.parse.unquote(secret), "***")
