@@ -2,6 +2,7 @@
 
 from graphser.libraries.torch import (
     calls,
+    devices,
     fx,
     mixed_precision,
     optim,
@@ -14,6 +15,7 @@ from graphser.libraries.torch import (
 
 __all__ = [
     "calls",
+    "devices",
     "fx",
     "mixed_precision",
     "optim",

@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from graphser._core import uncompiled
-from graphser.rules import incidental, on_fill, on_load, on_save, replace_pickling, unwraps
+from graphser.libraries.torch.devices import follow_own_device
+from graphser.rules import on_fill, on_load, on_save, replace_pickling, unwraps
 
 _COMPILED_CODE = "forward", "_forward", "dynamo_ctx", "get_compiler_config", "_torchdynamo_orig_callable"
 
@@ -55,14 +56,6 @@ def run_eagerly(module: nn.Module) -> None:
         vars(module).update(forward=module._modules["_orig_mod"], dynamo_ctx=torch._dynamo.run())
 
 
-@on_load(nn.DataParallel)
-@incidental
-def forget_absent_devices(module: nn.DataParallel[Any]) -> None:
-    """Without devices it calls its module directly, which is right for weights that lie on the CPU."""
-    if type(module) is nn.DataParallel and all(tensor.is_cpu for tensor in module.parameters()):
-        module.device_ids = []
-
-
 @on_save(DistributedDataParallel)
 def leave_out_process_group(module: DistributedDataParallel, state: dict[str, Any]) -> None:
     for name in ("process_group", "reducer", "logger", "forward"):
@@ -71,6 +64,7 @@ def leave_out_process_group(module: DistributedDataParallel, state: dict[str, An
 
 @on_load(DistributedDataParallel)
 def join_process_group(module: DistributedDataParallel) -> None:
+    follow_own_device(module)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         module.__setstate__(dict(vars(module)))
         return
