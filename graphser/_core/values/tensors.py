@@ -5,7 +5,6 @@ graph's table of tensors. Any other is a `TensorEntry`, whose values lie in such
 """
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,9 @@ import torch
 from torch import Tensor
 from torch.nested._internal.nested_tensor import NestedTensor
 from torch.nn import Parameter
+from xxhash import xxh3_64_intdigest
 
+from graphser._core.expansion import check_fully_stored
 from graphser._core.state import slots_of
 from graphser._core.tensors.memory import dtype_name, dtype_named
 from graphser._core.tensors.placement import Placement
@@ -275,18 +276,30 @@ def encode_generator(encoder: Encoder, value: torch.Generator) -> Entry:
 
 @decodes("generator")
 def decode_generator(decoder: Decoder, device: str, state: Term) -> torch.Generator:
-    """Restore a generator on its own device. Its state fits no other, so without that one it starts anew."""
-    saved = torch.device(device)
-    if _is_available(saved):
-        return torch.Generator(saved).set_state(decoder.decode(state))
-    warnings.warn(
-        f"A random generator was saved on {device}, which is absent. A new one takes its place.", stacklevel=2
+    """Restore a generator on its own type of device, since its state fits no other.
+
+    Without such a device, a generator of the CPU takes its place. It is seeded from the saved state, so that
+    generators which differed still do.
+    """
+    saved_state = decoder.decode(state)
+    home = _generator_device(torch.device(device), decoder.tensors.placement.device)
+    if home is not None:
+        return torch.Generator(home).set_state(saved_state)
+    warn(
+        f"A random generator was saved on {device}, which is absent. "
+        "One on the CPU takes its place, and draws other numbers."
     )
-    return torch.Generator()
+    check_fully_stored(saved_state, "the state of a random generator")
+    return torch.Generator().manual_seed(xxh3_64_intdigest(bytes(saved_state.tolist())))
 
 
-def _is_available(device: torch.device) -> bool:
-    if device.type == "cpu":
-        return True
+def _generator_device(saved: torch.device, of_load: torch.device) -> torch.device | None:
+    """Choose a device of the saved type: that of the load, else the saved one, else the current one."""
+    if saved.type == "cpu":
+        return saved
+    if saved.type == of_load.type:
+        return of_load
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return accelerator is not None and accelerator.type == device.type
+    if accelerator is None or accelerator.type != saved.type:
+        return None
+    return saved if saved.index in range(torch.accelerator.device_count()) else accelerator
