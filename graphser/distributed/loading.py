@@ -1,5 +1,6 @@
 """The collective load: rebuild the model without values, shard it, and let each rank read its part."""
 
+import contextlib
 import inspect
 import os
 from collections.abc import Callable, Mapping
@@ -13,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from graphser import api
 from graphser._changes import apply_changes
 from graphser._core import Restored, local_path, open_graph, placement, restore_graph
-from graphser.distributed import fsdp, shards
+from graphser.distributed import devices, fsdp, shards
 from graphser.distributed.filling import Filling
 from graphser.distributed.ranks import Ranks
 from graphser.errors import FormatError, RestoreError
@@ -45,6 +46,8 @@ def load(
     ranks, source = Ranks(RestoreError, alone=shard is False), local_path(source)
     if shard and not ranks.grouped:
         raise RestoreError("shard= needs a process group. Call torch.distributed.init_process_group first.")
+    if ranks.grouped:
+        _select_device(options.get("device"))
     if not (isinstance(source, str | os.PathLike) and os.path.isdir(os.path.expanduser(source))):
         whole = [ranks.each(lambda: api.load(source, **options))]
         if shard:
@@ -53,6 +56,8 @@ def load(
             ranks.each(lambda: filling.fill(Path(), None, {}))  # so that optimizers follow; nothing is read
         return whole[0]
     inspect.signature(api.load).bind(source, **options)  # so that a misspelt option is a TypeError here too
+    if ranks.grouped and options.get("device") is None:
+        options["device"] = devices.group_device_type()
     restored, manifest, folder = ranks.each(lambda: _restore(Path(source).expanduser(), options, ranks))
     device = placement(options.get("device"), None, False).device
     if not ranks.grouped:
@@ -65,9 +70,8 @@ def load(
         )
     _require_no_values(options)
     box = [apply_changes(restored, options)]
-    if options.get("device") is None:
-        device = torch.accelerator.current_accelerator(check_available=True) or device
-    mesh, filling = init_device_mesh(device.type, (ranks.count,)), Filling(box, device)
+    mesh = init_device_mesh(_mesh_device_type(device, has_own_sharding=bool(shard)), (ranks.count,))
+    filling = Filling(box, device)
     if shard:
         shard(box[0])
     else:
@@ -75,6 +79,26 @@ def load(
         fsdp.shard_again(manifest["units"], restored.tops, mesh)
     ranks.each(lambda: filling.fill(folder, mesh, manifest["dims"]))
     return box[0]
+
+
+def _select_device(option: Any) -> None:
+    """Make this rank's GPU the current device, if the group or the option `device` needs one."""
+    wanted = torch.device("cpu")
+    with contextlib.suppress(RuntimeError, TypeError):  # the load itself reports a bad one, on all ranks
+        wanted = torch.device(option)
+    devices.select_device(devices.group_device_type() if wanted.type == "cpu" else wanted.type, wanted)
+
+
+def _mesh_device_type(device: torch.device, *, has_own_sharding: bool) -> str:
+    """Return the type of device for the mesh of all ranks, which has to be one that the group serves."""
+    if device.type in devices.backends():
+        return device.type
+    if has_own_sharding:  # which may offload to the CPU, or bring a group of its own
+        return devices.group_device_type()
+    raise RestoreError(
+        f"The process group has no backend for {device.type}, only {devices.backends()}. Leave out device=, "
+        'or start the group with a backend for each device, as in "cpu:gloo,cuda:nccl".'
+    )
 
 
 def _restore(checkpoint: Path, options: LoadOptions, ranks: Ranks) -> tuple[Restored, dict[str, Any], Path]:

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from graphser import api
 from graphser._core import ReplacingWalker, Walker, is_url, join_path, local_path
-from graphser.distributed import fsdp, shards
+from graphser.distributed import devices, fsdp, shards
 from graphser.distributed.holders import Holders
 from graphser.distributed.ranks import Ranks
 from graphser.errors import SaveError
@@ -56,7 +56,10 @@ def save(
     """
     ranks, sharded = Ranks(SaveError), _Sharded()
     walker = ReplacingWalker(sharded.placeholder, skip=skip)
-    for module in Holders(obj).modules:
+    holders = Holders(obj)
+    if ranks.grouped:
+        devices.select_device(devices.group_device_type(), _device_of_parameters(holders.tensors))
+    for module in holders.modules:
         if isinstance(module, FSDPModule):
             module.reshard()  # a forward pass may have left its parameters gathered
     graph = ranks.each(lambda: walker.walk(obj, metadata))
@@ -73,6 +76,12 @@ def save(
         raise
     manifest = {"folder": folder.name, "checksums": checksums, "dims": sharded.dims()}
     ranks.first(lambda: _commit(graph, manifest | {"units": fsdp.units(walker.objects)}, folder, durable))
+
+
+def _device_of_parameters(tensors: list[Tensor]) -> torch.device | None:
+    """Return the device of a parameter that lies on an accelerator, if any does."""
+    parameters = (tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter))
+    return next((each.device for each in parameters if each.device.index is not None), None)
 
 
 def _checkpoint(target: Any) -> Path:
