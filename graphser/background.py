@@ -22,6 +22,7 @@ from graphser._core import (
     map_on_threads,
     save_in_order,
     store_graph,
+    usable_cores,
     wait_for_saves,
 )
 from graphser.graph import CHUNK, Graph, Source
@@ -120,7 +121,7 @@ def _take(nbytes: int) -> mmap.mmap:
 def _touch(memory: mmap.mmap) -> None:
     """Take the page faults on several cores at once, which the copy would take one by one."""
     pages = np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE]
-    parts = np.array_split(pages, os.cpu_count() or 1)
+    parts = np.array_split(pages, usable_cores())
     list(map_on_threads(lambda part: np.copyto(part, 0), parts))
 
 
