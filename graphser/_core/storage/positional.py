@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, TypeVar
 
-from graphser._core.storage.threads import map_on_threads
+from graphser._core.storage.threads import map_on_threads, thread_count
 from graphser.errors import FormatError
 from graphser.graph import CHUNK
 
@@ -29,6 +29,10 @@ class PositionalFile(abc.ABC):
         """As `map`, on as many threads as suit this file, for jobs that read `nbytes` of it in all."""
         yield from map(read, jobs)
 
+    def readers(self, nbytes: int) -> int:
+        """Return how many threads suit a read of `nbytes` in all, for a caller who runs them itself."""
+        return self.read_ahead
+
     def require_unchanged(self) -> None:  # noqa: B027
         """Raise a `FormatError` if the file's storage tells that it is no longer the one first opened."""
 
@@ -48,6 +52,9 @@ class DescriptorFile(PositionalFile):
 
     def map_reads(self, read: Callable[[Job], Result], jobs: Sequence[Job], nbytes: int) -> Iterator[Result]:
         return map_on_threads(read, jobs, nbytes // _BYTES_PER_THREAD)
+
+    def readers(self, nbytes: int) -> int:
+        return thread_count(nbytes // _BYTES_PER_THREAD)
 
 
 class SeekingFile(PositionalFile):

@@ -4,9 +4,10 @@ A background save may still be running while the interpreter exits. By then pool
 nothing would wait for a new thread, so the work is done on the calling thread instead.
 """
 
+import collections
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -38,15 +39,38 @@ def try_submit(pool: ThreadPoolExecutor, function: Callable[..., T], *args: Any)
         return None
 
 
+def thread_count(at_most: int) -> int:
+    """Return how many threads to work on: one for each core, or fewer if `at_most` says so."""
+    if at_most < 2:  # a small load is spared the system call
+        return 1
+    return min(at_most, _MOST_THREADS, usable_cores())
+
+
 def map_on_threads(
     work: Callable[[Any], T], jobs: Iterable[Any], at_most: int = _MOST_THREADS
 ) -> Iterator[T]:
     """As `map`, with a thread for each core, if threads can be used. `at_most` may ask for fewer."""
-    threads = min(at_most, _MOST_THREADS)
-    if threads > 1:  # a small load is spared the system call
-        threads = min(threads, usable_cores())
+    threads = thread_count(at_most)
     if threads < 2 or not can_use_threads():
         yield from map(work, jobs)
         return
     with ThreadPoolExecutor(threads) as pool:
         yield from pool.map(work, jobs)
+
+
+def map_ahead(work: Callable[[Any], T], jobs: Iterable[Any], threads: int) -> Generator[T, None, None]:
+    """As `map` on so many threads, but draw a job only when there is room for it, since it may hold memory.
+
+    Jobs are drawn on the calling thread. Closing the iterator waits for those that have been drawn.
+    """
+    if threads < 2 or not can_use_threads():
+        yield from map(work, jobs)
+        return
+    started: collections.deque[Future[T]] = collections.deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for job in jobs:
+            started.append(pool.submit(work, job))
+            if len(started) > threads:  # one more waits, for the first thread that is free
+                yield started.popleft().result()
+        for future in started:
+            yield future.result()
