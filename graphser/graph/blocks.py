@@ -2,7 +2,7 @@
 
 import abc
 import mmap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from xxhash import xxh3_64_digest
@@ -82,6 +82,44 @@ Buffer = bytes | memoryview
 Target = memoryview | Callable[[int, Buffer], None]
 
 
+def deliver(target: Target, offset: int, chunk: Buffer) -> None:
+    """Give a target the chunk that starts at this offset in its block."""
+    if isinstance(target, memoryview):
+        target[offset : offset + len(chunk)] = chunk
+    else:
+        target(offset, chunk)
+
+
+class Staging(abc.ABC):
+    """Lends buffers of `CHUNK` bytes, from which chunks are copied on in the background, as to a GPU."""
+
+    @abc.abstractmethod
+    def take(self) -> memoryview:
+        """Return a buffer that no copy is reading. Any thread may fill it."""
+
+    @abc.abstractmethod
+    def give_back(self, buffer: memoryview) -> None:
+        """Let a buffer be taken again, once the copies that have been started so far are done."""
+
+
+class StagedTarget:
+    """A function target that is reached through a `Staging`, and only from the thread that called `read`.
+
+    A source may read chunks straight into the staging's buffers, and `send` them from there. One that calls
+    it like any other target pays for a further copy. All the targets of one `read` have the same staging.
+    """
+
+    def __init__(self, staging: Staging, send: Callable[[int, Buffer], None]) -> None:
+        self.staging = staging
+        self.send = send
+
+    def __call__(self, offset: int, chunk: Buffer) -> None:
+        buffer = self.staging.take()
+        buffer[: len(chunk)] = chunk
+        self.send(offset, buffer[: len(chunk)])
+        self.staging.give_back(buffer)
+
+
 class Mapped(NamedTuple):
     """Where a block lies in memory that may be written to without changing the file."""
 
@@ -96,15 +134,18 @@ class Source(abc.ABC):
     def chunks(self, index: int) -> Iterable[Buffer]:
         """Give a block's bytes, verified, in pieces of `CHUNK` bytes but for the last."""
 
+    def stream(self, indices: Sequence[int]) -> Iterator[Iterable[Buffer]]:
+        """Give the `chunks` of each block in turn, so that the source can fetch ahead and reuse its memory.
+
+        The caller takes all chunks in order, and is done with each before it asks for the next.
+        """
+        return map(self.chunks, indices)
+
     def read(self, targets: Mapping[int, Target]) -> None:
         """Deliver each block to its target."""
-        for index, target in targets.items():
-            for number, chunk in enumerate(self.chunks(index)):
-                offset = number * CHUNK
-                if isinstance(target, memoryview):
-                    target[offset : offset + len(chunk)] = chunk
-                else:
-                    target(offset, chunk)
+        for target, chunks in zip(targets.values(), self.stream(list(targets))):
+            for number, chunk in enumerate(chunks):
+                deliver(target, number * CHUNK, chunk)
 
     def verify(self, indices: Iterable[int]) -> None:
         """Read these blocks, for the sake of their checksums."""
@@ -112,7 +153,8 @@ class Source(abc.ABC):
 
     def checksums_of(self, index: int) -> bytes:
         """Return the checksums of a block's chunks, as a file's header has them."""
-        return b"".join(map(xxh3_64_digest, self.chunks(index)))
+        [chunks] = self.stream([index])
+        return b"".join(map(xxh3_64_digest, chunks))
 
     def require_blocks(self) -> None:  # noqa: B027
         """Raise a `FormatError` if some blocks lie in another file, and that is missing or has changed."""

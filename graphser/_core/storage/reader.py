@@ -17,11 +17,12 @@ from graphser._core.storage.bases import Base, BorrowingSource, with_borrowed
 from graphser._core.storage.foreign import SNIFFED_BYTES, explain_foreign
 from graphser._core.storage.header import CHECKSUM_SIZE, DIGESTED_FROM, LENGTH_SIZE, OPENING, Header, damaged
 from graphser._core.storage.positional import PositionalFile, by_position, read_exactly, replaced
+from graphser._core.storage.threads import map_ahead
 from graphser._core.storage.wire import unpack_graph
 from graphser._terminal import progress
 from graphser.errors import FormatError
 from graphser.graph import CHUNK, Block, Graph, Source, TensorRef, TensorSpec, ValueRef
-from graphser.graph.blocks import Mapped, Target
+from graphser.graph.blocks import Mapped, StagedTarget, Target, deliver
 from graphser.graph.limits import MAX_HEADER
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
@@ -159,8 +160,12 @@ class FileSource(Source):
         runs = list(self._runs(in_file_order))
         total = sum(self.blocks[index].nbytes for index in targets)
         with self._open() as file, progress("Loading", total) as advance:
+            if StagedTarget in map(type, targets.values()):
+                sizes = self._deliver_staged(file, runs, targets, file.readers(total))
+            else:
+                sizes = file.map_reads(lambda run: self._deliver(file, run, targets), runs, total)
             # Closing waits for the threads, which must not write into the targets after an interruption.
-            with closing(file.map_reads(lambda run: self._deliver(file, run, targets), runs, total)) as sizes:
+            with closing(sizes):
                 for nbytes in sizes:
                     advance(nbytes)
             self._require_one_version(file)
@@ -232,6 +237,31 @@ class FileSource(Source):
         for receive, at, buffer in to_hand_over:
             receive(at, buffer)
         return sum(map(len, buffers))
+
+    def _deliver_staged(
+        self, file: PositionalFile, runs: list[Run], targets: Mapping[int, Target], threads: int
+    ) -> Iterator[int]:
+        """Have threads read each run into a buffer of the targets' staging, and yield its size.
+
+        The calling thread sends a run on once it is verified, while the next ones are being read.
+        """
+        staging = next(target.staging for target in targets.values() if type(target) is StagedTarget)
+
+        def fill(job: tuple[Run, memoryview]) -> tuple[Run, memoryview, list[memoryview]]:
+            run, buffer = job
+            bounds = itertools.accumulate((size for _index, _at, size in run), initial=0)
+            chunks = [buffer[start:end] for start, end in itertools.pairwise(bounds)]
+            self._fill(file, run, chunks)
+            return run, buffer, chunks
+
+        jobs = ((run, staging.take()) for run in runs)
+        with closing(map_ahead(fill, jobs, threads)) as filled:
+            for run, buffer, chunks in filled:
+                for (index, at, _size), chunk in zip(run, chunks):
+                    target = targets[index]
+                    deliver(target.send if type(target) is StagedTarget else target, at, chunk)
+                staging.give_back(buffer)
+                yield sum(map(len, chunks))
 
     def _fill(self, file: PositionalFile, run: Run, buffers: list[memoryview]) -> None:
         """Read each chunk of a run into its buffer, and verify it."""

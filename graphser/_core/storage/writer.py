@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
@@ -60,6 +60,9 @@ class _SomeBlocks(Source):
     def chunks(self, index: int) -> Iterable[Buffer]:
         return self._source.chunks(self._indices[index])
 
+    def stream(self, indices: Sequence[int]) -> Iterator[Iterable[Buffer]]:
+        return self._source.stream([self._indices[index] for index in indices])
+
 
 def _without_borrowed(graph: Graph, loans: header.Loans) -> Graph:
     borrowed = {loan.number for loan in loans.blocks}
@@ -72,12 +75,11 @@ def _copy_blocks(graph: Graph, order: list[int], put: Put) -> bytes:
     """Hand every chunk to `put`, in the order of the data. Return the checksums, in that of the blocks."""
     checksums = [b""] * len(order)
     total = sum(block.nbytes for block in graph.blocks)
-    chunks = graph.source.chunks
     with contextlib.ExitStack() as stack:
         advance = stack.enter_context(progress("Saving", total))
         pool = stack.enter_context(ThreadPoolExecutor(1)) if total > _LARGE_FILE else None
-        for index in order:
-            for chunk in chunks(index):
+        for index, chunks in zip(order, graph.source.stream(order)):
+            for chunk in chunks:
                 hashing = None
                 if pool and len(chunk) >= _LARGE_CHUNK:
                     hashing = try_submit(pool, xxh3_64_digest, chunk)

@@ -1,10 +1,11 @@
 """Decides which blocks hold the tensors of a save. Memory that tensors share is written once."""
 
 import ctypes
+import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -65,6 +66,24 @@ class Layout(Source):
         if nbytes < _SMALL_BLOCK and tensor.is_cpu:
             return (ctypes.string_at(tensor.data_ptr() - lead, nbytes),)
         return raw_chunks(tensor, lead, nbytes)
+
+    def stream(self, indices: Sequence[int]) -> Iterator[Iterable[Buffer]]:
+        if torch.cuda.is_initialized() and any(self._contents[index][0].is_cuda for index in indices):
+            return self._stream_from_gpu(indices)
+        return super().stream(indices)
+
+    def _stream_from_gpu(self, indices: Sequence[int]) -> Iterator[Iterable[Buffer]]:
+        """Download all the blocks as one series of chunks, so that the copies run ahead across blocks."""
+        from graphser._core.tensors.staging import device_chunks, download
+
+        def chunks_of(index: int) -> Iterable[Tensor | Buffer]:
+            tensor, lead = self._contents[index]
+            nbytes = self.blocks[index].nbytes
+            return device_chunks(tensor, lead, nbytes) if tensor.is_cuda and nbytes else self.chunks(index)
+
+        downloaded = download(itertools.chain.from_iterable(map(chunks_of, indices)))
+        for index in indices:
+            yield itertools.islice(downloaded, math.ceil(self.blocks[index].nbytes / CHUNK))
 
     def _place_alone(self, member: Member) -> None:
         """Give a tensor that shares no memory a block of its own, under its name if it has one."""

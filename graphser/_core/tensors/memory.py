@@ -49,18 +49,22 @@ def raw_chunks(tensor: Tensor, lead: int, nbytes: int) -> Iterator[Buffer]:
         whole = window(tensor.data_ptr() - lead, nbytes)
         for at in range(0, nbytes, CHUNK):
             yield whole[at : at + CHUNK]
-        return
-    # From another device, one chunk at a time is copied to the CPU.
+    else:
+        yield from map(_copied, raw_slices(tensor, lead, nbytes))
+
+
+def raw_slices(tensor: Tensor, lead: int, nbytes: int) -> Iterator[Tensor]:
+    """As `raw_chunks`, but yield views of bytes on the tensor's own device."""
     start = int(tensor.storage_offset()) * tensor.itemsize - lead
     flat = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
     for at in range(0, nbytes, CHUNK):
-        yield _copied(flat[start + at : start + min(at + CHUNK, nbytes)])
+        yield flat[start + at : start + min(at + CHUNK, nbytes)]
 
 
 def row_major_chunks(tensor: Tensor) -> Iterator[Buffer]:
     """Yield a tensor's elements in row-major order, copying only a little at a time."""
     pending = bytearray()
-    for piece in _pieces(tensor):
+    for piece in row_major_pieces(tensor):
         pending += _copied(piece)
         while len(pending) >= CHUNK:
             yield bytes(pending[:CHUNK])
@@ -69,16 +73,16 @@ def row_major_chunks(tensor: Tensor) -> Iterator[Buffer]:
         yield bytes(pending)
 
 
-def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+def row_major_pieces(tensor: Tensor) -> Iterator[Tensor]:
     """Split a tensor, in row-major order, into views of at most `CHUNK` bytes."""
     if tensor.nbytes <= CHUNK:
         yield tensor
     elif len(tensor) == 1:
-        yield from _pieces(tensor[0])
+        yield from row_major_pieces(tensor[0])
     else:
         rows_per_piece = max(1, CHUNK * len(tensor) // tensor.nbytes)
         for rows in tensor.split(rows_per_piece):
-            yield from _pieces(rows)
+            yield from row_major_pieces(rows)
 
 
 def as_bits(tensor: Tensor) -> Tensor:

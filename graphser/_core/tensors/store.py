@@ -23,6 +23,7 @@ from graphser.graph.blocks import (
     REQUIRES_GRAD,
     STAND_IN,
     Buffer,
+    StagedTarget,
     Target,
 )
 
@@ -87,8 +88,11 @@ class TensorStore:
             if nbytes and destination is None:
                 targets[index] = window_to_fill(block.data_ptr(), nbytes)
             elif nbytes and not block.is_meta:
-                targets[index] = functools.partial(_convert_into, block.view(-1), stored)
-        self._source.read(targets)
+                targets[index] = functools.partial(self._copy_chunk, index)
+        if self.placement.device.type == "cuda":
+            self._read_to_gpu(targets)
+        else:
+            self._source.read(targets)
 
     def get(self, ref: int) -> Tensor:
         """Return a tensor by its number: the same object each time."""
@@ -114,6 +118,26 @@ class TensorStore:
             tensor = _refilled(self._to_refill[ref], tensor)
         self.made[ref] = tensor
         return tensor
+
+    def _read_to_gpu(self, targets: dict[int, Target]) -> None:
+        """Read blocks, and send those that belong on the GPU there through pinned buffers."""
+        from graphser._core.tensors.staging import uploading
+
+        with uploading(self.placement.device) as staging:
+            staged = {
+                index: StagedTarget(staging, functools.partial(self._copy_chunk, index, non_blocking=True))
+                for index in targets
+                if self.blocks[index].is_cuda
+            }
+            self._source.read(targets | staged)
+
+    def _copy_chunk(self, index: int, offset: int, chunk: Buffer, *, non_blocking: bool = False) -> None:
+        """Copy a chunk, which starts at this offset in bytes, into a block of another dtype or device."""
+        stored = self._stored(index).dtype
+        writable = chunk if isinstance(chunk, memoryview) and not chunk.readonly else bytearray(chunk)
+        values = torch.frombuffer(writable, dtype=stored)
+        start = offset // stored.itemsize
+        self.blocks[index].view(-1)[start : start + len(values)].copy_(values, non_blocking=non_blocking)
 
     def _view_of_block(self, index: int, flags: int, view: View) -> Tensor:
         base = self.blocks[index]
@@ -191,14 +215,6 @@ def _moved(data: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     if data.is_contiguous() or data.numel() <= (span := geometry.extent(data.shape, data.stride())):
         return data.to(device, dtype)
     return data.as_strided((span,), (1,)).to(device, dtype).as_strided(data.shape, data.stride())
-
-
-def _convert_into(flat: Tensor, stored: torch.dtype, offset: int, chunk: Buffer) -> None:
-    """Copy a chunk of a block, which starts at this offset in bytes, into a tensor of another kind."""
-    writable = chunk if isinstance(chunk, memoryview) and not chunk.readonly else bytearray(chunk)
-    values = torch.frombuffer(writable, dtype=stored)
-    start = offset // stored.itemsize
-    flat[start : start + len(values)].copy_(values)
 
 
 def _refilled(old: Tensor, new: Tensor) -> Tensor:
