@@ -99,6 +99,7 @@ def load(
     rename: Mapping[str, Trusted] | None = None,
     storage_options: dict[str, Any] | None = None,
     base: Location | None = None,
+    verify: bool | None = None,
 ) -> Any:
     """Rebuild what was saved. docs/restore-options.md has the details of the options.
 
@@ -110,7 +111,7 @@ def load(
             A list of these gives a dict.
         device: Where the tensors go. By default they go to the CPU.
         dtype: The type to which floating-point tensors are converted as they are read.
-        mmap: Map a local file instead of reading it. The tensors' bytes are then not verified.
+        mmap: Map a local file instead of reading it.
         freeze: The parameters that stop training: True for all, names, globs, classes, or a count of layers.
         unlock: The parameters that train again: True for all, or names, globs or classes.
         batchnorm: "train", "predict", "const", "remove" or "fold", or a dict from pattern to one of them.
@@ -120,6 +121,8 @@ def load(
         rename: Where classes, functions or modules have moved, by their dotted names in the file.
         storage_options: For a URL, the options of its fsspec driver.
         base: Where the base is, for a file that was saved against one. By default it lies beside the file.
+        verify: Whether to check the tensors' bytes against their checksums. By default all are checked but
+            those that are mapped.
 
     Returns:
         The saved object: a module, or whatever else was given to `save`.
@@ -141,6 +144,7 @@ def load(
         device=device,
         dtype=dtype,
         mmap=mmap,
+        verify=verify,
         freeze=freeze,
         unlock=unlock,
         batchnorm=batchnorm,

@@ -27,6 +27,7 @@ class OptionsWithoutTrust(TypedDict, total=False):
     device: "torch.device | str | int | None"
     dtype: "torch.dtype | str | None"
     mmap: bool
+    verify: bool | None
     freeze: bool | int | Pattern | Iterable[Pattern] | None
     unlock: bool | Pattern | Iterable[Pattern] | None
     batchnorm: str | Mapping[Any, str] | None
