@@ -116,7 +116,10 @@ def _restore(checkpoint: Path, options: LoadOptions, ranks: Ranks) -> tuple[Rest
                 f"{str(checkpoint / shards.GRAPH)!r} lists no shards. Load it with graphser.load."
             )
         restored = restore_graph(graph, options)
-    return restored, manifest, shards.verified(checkpoint, manifest["folder"], manifest["checksums"], ranks)
+    folder = shards.complete_folder(checkpoint, manifest["folder"], manifest["checksums"])
+    if options.get("verify") is not False:
+        shards.verify(folder, manifest["checksums"], ranks)
+    return restored, manifest, folder
 
 
 def _require_no_values(options: LoadOptions) -> None:

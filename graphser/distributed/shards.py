@@ -71,8 +71,8 @@ def _complete_files(tensors: dict[str, Tensor], folder: Path) -> list[str]:
     return sorted(os.listdir(folder))
 
 
-def verified(checkpoint: Path, name: str, checksums: dict[str, str], ranks: Ranks) -> Path:
-    """Return the folder of the shards. Each rank checks its share of them."""
+def complete_folder(checkpoint: Path, name: str, checksums: dict[str, str]) -> Path:
+    """Return the folder of the shards, having checked that it holds those with checksums and no others."""
     label, folder = repr(str(checkpoint)), checkpoint / name
     if not _FOLDER.fullmatch(name):
         raise damaged(label, f"{name!r} is not the name of a folder of shards")
@@ -81,10 +81,14 @@ def verified(checkpoint: Path, name: str, checksums: dict[str, str], ranks: Rank
         raise damaged(label, f"the shard {missing[0]!r} is missing from {name}")
     if stray := sorted(file for file in present - checksums.keys() if file.endswith(".safetensors")):
         raise FormatError(f"{label} holds {name}/{stray[0]}, which is not one of its shards. Move it away.")
+    return folder
+
+
+def verify(folder: Path, checksums: dict[str, str], ranks: Ranks) -> None:
+    """Check this rank's share of the shards against their checksums."""
     for file in list(checksums)[ranks.own :: ranks.count]:
         if _checksum(folder / file) != checksums[file]:
-            raise damaged(label, f"the shard {file!r} does not match its checksum")
-    return folder
+            raise damaged(repr(str(folder.parent)), f"the shard {file!r} does not match its checksum")
 
 
 def read(targets: list[tuple[str, Tensor]], folder: Path) -> None:

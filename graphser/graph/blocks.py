@@ -151,6 +151,10 @@ class Source(abc.ABC):
         """Read these blocks, for the sake of their checksums."""
         self.read(dict.fromkeys(indices, lambda offset, chunk: None))
 
+    def verifying(self, verify: bool) -> "Source":
+        """Return a source of the same blocks that checks all that it reads or maps, or else none of it."""
+        return self
+
     def checksums_of(self, index: int) -> bytes:
         """Return the checksums of a block's chunks, as a file's header has them."""
         [chunks] = self.stream([index])

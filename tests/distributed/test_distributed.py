@@ -85,6 +85,16 @@ def test_damage_is_detected(folder, tmp_path, harm, message):
         load(checkpoint)
 
 
+def test_verify_false_leaves_the_shards_unhashed(folder, tmp_path):
+    checkpoint = shutil.copytree(folder / "model", tmp_path / "copy")
+    shard = next(checkpoint.glob("*/*"))
+    data = shard.read_bytes()
+    shard.write_bytes(data[:-4] + bytes([data[-4] ^ 1]) + data[-3:])
+    with pytest.raises(graphser.FormatError, match="checksum"):
+        load(checkpoint)
+    assert list(load(checkpoint, verify=False).state_dict()) == list(network().state_dict())
+
+
 def test_mistaken_calls_name_the_remedy(folder):
     with pytest.raises(graphser.FormatError, match="graphser.distributed.load"):
         graphser.load(folder / "model")

@@ -1,5 +1,7 @@
 """Step 1 of a load: check the options and the file's names, find the classes, and see which have changed."""
 
+import dataclasses
+
 from torch import nn
 from torch.optim import Optimizer
 
@@ -19,6 +21,7 @@ def audit(graph: Graph, options: LoadOptions) -> Plan:
     """Plan a load. Nothing is imported unless every name is trusted, and nothing is called."""
     names = Resolver(options.get("trust"), options.get("rename"), graph.live)
     where = placement(options.get("device"), options.get("dtype"), options.get("mmap", False))
+    graph = _verified_as_asked(graph, options.get("verify"))
     only = options.get("only")
     part = parts.select(graph, only)
     names.audit(part.names, part.called)
@@ -47,6 +50,15 @@ def audit(graph: Graph, options: LoadOptions) -> Plan:
         placement=where,
         overrides=overrides_by_node(options.get("override"), graph, part.nodes, classes, prefix, root_node),
     )
+
+
+def _verified_as_asked(graph: Graph, verify: object) -> Graph:
+    """Return the graph with a source that follows the option `verify`."""
+    if verify is None:
+        return graph
+    if not isinstance(verify, bool):
+        raise RestoreError(f"verify takes True, False or None, not {verify!r}.")
+    return dataclasses.replace(graph, source=graph.source.verifying(verify))
 
 
 def _find_classes(graph: Graph, nodes: list[str], names: Resolver) -> dict[Name, type]:

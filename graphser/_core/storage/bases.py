@@ -2,9 +2,10 @@
 
 Blocks are matched by their size and checksums, never by name. So the base may be any file that has the same
 bytes, and one that lacks them is found out from its header. What is borrowed is verified even under `mmap`,
-since a base is another file, which may have changed.
+since a base is another file, which may have changed. Only `verify=False` does without that.
 """
 
+import copy
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -87,12 +88,24 @@ class BorrowingSource(Source):
         self._count = count
         self._label = label
         self._open_base = open_base
+        self._verifies_base = True
         self._borrowed = {loan.number: loan for loan in loans.blocks}
         stored = (index for index in range(count) if index not in self._borrowed)
         self._own_indices = {index: own_index for own_index, index in enumerate(stored)}
 
     def with_base(self, open_base: Callable[[], Base]) -> "BorrowingSource":
         return BorrowingSource(self._own, self._count, self.loans, self._label, open_base)
+
+    def verifying(self, verify: bool) -> Source:
+        source = copy.copy(self)
+        source._own = self._own.verifying(verify)
+        source._verifies_base = verify
+        return source
+
+    @property
+    def _lender(self) -> Source:
+        """The source of the base's blocks."""
+        return self.base.graph.source.verifying(self._verifies_base)
 
     @functools.cached_property
     def base(self) -> Base:
@@ -131,21 +144,20 @@ class BorrowingSource(Source):
 
     def chunks(self, index: int) -> Iterable[Buffer]:
         if index in self._borrowed:
-            return self.base.graph.source.chunks(self._base_indices[index])
+            return self._lender.chunks(self._base_indices[index])
         return self._own.chunks(self._own_indices[index])
 
     def read(self, targets: Mapping[int, Target]) -> None:
         for batch in self._batches(targets):
-            self.base.graph.source.read({lender: targets[index] for lender, index in batch.items()})
+            self._lender.read({lender: targets[index] for lender, index in batch.items()})
         own_indices = self._own_indices
         self._own.read({own_indices[index]: targets[index] for index in targets if index in own_indices})
 
     def map(self, indices: list[int]) -> dict[int, Mapped] | None:
         first, *later = self._batches(indices) or [{}]
         own = {self._own_indices[index]: index for index in indices if index in self._own_indices}
-        self.base.graph.source.verify(first)
         mapped = {}
-        for source, wanted in ((self._own, own), (self.base.graph.source, first)):
+        for source, wanted in ((self._own, own), (self._lender, first)):
             places = source.map(list(wanted))
             if places is None:
                 return None

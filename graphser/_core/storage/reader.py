@@ -1,5 +1,6 @@
 """Reads a graph's header at once, and its blocks on demand, verified."""
 
+import copy
 import itertools
 import mmap
 import os
@@ -17,7 +18,7 @@ from graphser._core.storage.bases import Base, BorrowingSource, with_borrowed
 from graphser._core.storage.foreign import SNIFFED_BYTES, explain_foreign
 from graphser._core.storage.header import CHECKSUM_SIZE, DIGESTED_FROM, LENGTH_SIZE, OPENING, Header, damaged
 from graphser._core.storage.positional import PositionalFile, by_position, read_exactly, replaced
-from graphser._core.storage.threads import map_ahead
+from graphser._core.storage.threads import map_ahead, map_on_threads
 from graphser._core.storage.wire import unpack_graph
 from graphser._terminal import progress
 from graphser.errors import FormatError
@@ -143,6 +144,13 @@ class FileSource(Source):
         self.checksums = parsed.checksums
         self.first_chunk = [0, *itertools.accumulate(map(header.chunk_count, parsed.blocks))]  # of each block
         self.lock = threading.Lock()  # over a shared file's position
+        self._hashes_reads = bool(self.checksums)
+        self._hashes_maps = False
+
+    def verifying(self, verify: bool) -> Source:
+        source = copy.copy(self)
+        source._hashes_reads = source._hashes_maps = verify and bool(self.checksums)
+        return source
 
     def chunks(self, index: int) -> Iterator[memoryview]:
         runs = list(self._runs([index]))
@@ -175,7 +183,7 @@ class FileSource(Source):
         return self.checksums[first * CHECKSUM_SIZE : end * CHECKSUM_SIZE]
 
     def verify(self, indices: Iterable[int]) -> None:
-        if self.checksums:
+        if self._hashes_reads:
             super().verify(indices)
 
     def map(self, indices: list[int]) -> dict[int, Mapped] | None:
@@ -186,7 +194,24 @@ class FileSource(Source):
         # The path may have been opened again, and no checksum is going to tell that it is another file now.
         if memory[LENGTH_SIZE : LENGTH_SIZE + len(self.header_start)] != self.header_start:
             raise replaced(self.label)
+        if self._hashes_maps:
+            self._verify_mapped(memoryview(memory), indices)
         return {index: Mapped(memory, self.offsets[index]) for index in indices}
+
+    def _verify_mapped(self, memory: memoryview, indices: list[int]) -> None:
+        """Hash these blocks on threads, where they lie in the mapping of the whole file."""
+
+        def verify_run(run: Run) -> int:
+            chunks = [memory[self.offsets[index] + at :][:size] for index, at, size in run]
+            if problem := self._mismatch(run, chunks):
+                raise damaged(self.label, problem)
+            return sum(map(len, chunks))
+
+        runs = list(self._runs(sorted(indices, key=self.offsets.__getitem__)))
+        total = sum(self.blocks[index].nbytes for index in indices)
+        with progress("Verifying", total) as advance:
+            for nbytes in map_on_threads(verify_run, runs, total // CHUNK):
+                advance(nbytes)
 
     @contextmanager
     def _open(self) -> Iterator[PositionalFile]:
@@ -269,12 +294,16 @@ class FileSource(Source):
         position = self.offsets[first_index] + first_at
         if file.read_at(position, buffers) < sum(map(len, buffers)):
             self._fail(file, "it has been cut short since it was opened")
-        if not self.checksums:
-            return
-        for (index, at, _size), buffer in zip(run, buffers):
+        if self._hashes_reads and (problem := self._mismatch(run, buffers)):
+            self._fail(file, problem)
+
+    def _mismatch(self, run: Run, chunks: list[memoryview]) -> str | None:
+        """Compare the chunks of a run with their checksums, and describe the first that differs."""
+        for (index, at, _size), chunk in zip(run, chunks):
             start = (self.first_chunk[index] + at // CHUNK) * CHECKSUM_SIZE
-            if xxh3_64_digest(buffer) != self.checksums[start : start + CHECKSUM_SIZE]:
-                self._fail(file, f"the tensor {self.blocks[index].key!r} does not match its checksum")
+            if xxh3_64_digest(chunk) != self.checksums[start : start + CHECKSUM_SIZE]:
+                return f"the tensor {self.blocks[index].key!r} does not match its checksum"
+        return None
 
     def _fail(self, file: PositionalFile, problem: str) -> NoReturn:
         """Report bytes that do not fit the header: as damage, unless they are those of a newer file."""
@@ -286,8 +315,8 @@ class FileSource(Source):
         raise damaged(self.label, problem)
 
     def _require_one_version(self, file: PositionalFile) -> None:
-        """Make sure that what was read belongs to the header. Checksums have shown it, if there are any."""
-        if not self.checksums:
+        """Make sure that what was read belongs to the header. Checksums show it, where they are compared."""
+        if not self._hashes_reads:
             file.require_unchanged()
 
 
