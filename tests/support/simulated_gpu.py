@@ -1,7 +1,8 @@
 """A CUDA device that is simulated on the CPU, with copies that are as late as a real one's may be.
 
 A non-blocking copy takes place only when something waits for it: its event, its stream, or later work on the
-device. So code that refills a buffer too early, or reads one too early, gets the wrong bytes.
+device. Yet it spoils a buffer that it is going to fill at once. So code that reads or reuses a buffer too
+early gets the wrong bytes.
 """
 
 import collections
@@ -9,13 +10,16 @@ import contextlib
 import threading
 from unittest import mock
 
+import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
 DEVICE = torch.device("cuda", 0)
-_COMPUTATIONS = {"cat", "clone", "contiguous", "copy_", "cpu", "to", "equal", "tolist"}  # they read values
+_COMPUTATIONS = {"cat", "clone", "contiguous", "copy_", "equal", "tolist"}  # they read values
 
 
 class Stream:
@@ -95,13 +99,18 @@ class SimulatedGpu(TorchFunctionMode):
         offsets = [host.data_ptr() - start for start in starts]
         assert any(0 <= at <= buffer.nbytes - host.nbytes for at, buffer in zip(offsets, self.pinned))
         self.bytes_in_background += host.nbytes
+        if destination is host:
+            host.fill_(0xEE)
         self.stream.start(destination, source)
         return destination
 
     def _moved(self, name, tensor, *args, **kwargs):
         device, dtype, *_ = torch._C._nn._parse_to(*(args if name == "to" else [name]), **kwargs)
         to_device = self._holds(tensor) if device is None else _is_cuda(device)
-        moved = tensor.to(dtype=dtype, copy=to_device != self._holds(tensor))
+        if to_device == self._holds(tensor) and dtype in (None, tensor.dtype):
+            return tensor
+        self.stream.synchronize()
+        moved = tensor.to(dtype=dtype, copy=True)
         if to_device:
             self._claim(moved)
         return moved

@@ -1,8 +1,8 @@
 """Moves bytes to and from a CUDA device through a few pinned buffers. Only such a save or load imports it.
 
 The GPU copies pinned memory by itself, while the CPU reads, hashes or writes other chunks. Every copy is
-started by the calling thread on its current stream, so it keeps its place among the caller's kernels. A buffer
-is touched again only after the event that follows its copy. torch caches pinned memory between calls.
+started by the calling thread on its current stream, so it keeps its place among the caller's kernels. A
+buffer is touched again only after the event that follows its copy. torch caches pinned memory between calls.
 """
 
 import collections

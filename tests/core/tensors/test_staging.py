@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 from helpers import assert_same
-from simulated_gpu import simulated_gpu
+from simulated_gpu import needs_cuda, simulated_gpu
 from torch import nn
 
 import graphser
@@ -15,7 +15,6 @@ from graphser._core.storage import threads
 from graphser._core.storage.positional import DescriptorFile
 from graphser.graph import CHUNK
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 FLOATS_PER_CHUNK = CHUNK // 4
 
 
