@@ -86,7 +86,8 @@ def _select_device(option: Any) -> None:
     wanted = torch.device("cpu")
     with contextlib.suppress(RuntimeError, TypeError):  # the load itself reports a bad one, on all ranks
         wanted = torch.device(option)
-    devices.select_device(devices.group_device_type() if wanted.type == "cpu" else wanted.type, wanted)
+    of_group = devices.group_device_type()
+    devices.select_device(wanted.type if of_group == "cpu" else of_group, wanted)
 
 
 def _mesh_device_type(device: torch.device, *, has_own_sharding: bool) -> str:
