@@ -5,7 +5,7 @@ import itertools
 import mmap
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from typing import IO, NamedTuple, NoReturn
@@ -265,7 +265,7 @@ class FileSource(Source):
 
     def _deliver_staged(
         self, file: PositionalFile, runs: list[Run], targets: Mapping[int, Target], threads: int
-    ) -> Iterator[int]:
+    ) -> Generator[int, None, None]:
         """Have threads read each run into a buffer of the targets' staging, and yield its size.
 
         The calling thread sends a run on once it is verified, while the next ones are being read.
@@ -307,17 +307,23 @@ class FileSource(Source):
 
     def _fail(self, file: PositionalFile, problem: str) -> NoReturn:
         """Report bytes that do not fit the header: as damage, unless they are those of a newer file."""
-        present_start = memoryview(bytearray(len(self.header_start)))
-        count = file.read_at(self.header_position, [present_start])
-        if present_start[:count] != self.header_start[:count]:
-            raise replaced(self.label)
+        self._require_same_header(file)
         file.require_unchanged()
         raise damaged(self.label, problem)
 
     def _require_one_version(self, file: PositionalFile) -> None:
         """Make sure that what was read belongs to the header. Checksums show it, where they are compared."""
-        if not self._hashes_reads:
-            file.require_unchanged()
+        if self._hashes_reads:
+            return
+        if self.checksums:  # the header then starts with a digest, which tells one file from another
+            self._require_same_header(file)
+        file.require_unchanged()
+
+    def _require_same_header(self, file: PositionalFile) -> None:
+        present_start = memoryview(bytearray(len(self.header_start)))
+        count = file.read_at(self.header_position, [present_start])
+        if present_start[:count] != self.header_start[:count]:
+            raise replaced(self.label)
 
 
 def verify_blocks(graph: Graph) -> None:

@@ -80,6 +80,14 @@ def test_the_option_holds_for_one_load_of_a_graph(tmp_path, saved):
     assert finds_damage(graph, saved["large"])
 
 
+def test_a_replaced_file_is_noticed_without_hashing(tmp_path):
+    graphser.save(torch.zeros(3), tmp_path / "model.gser")
+    graph = graphser.inspect(tmp_path / "model.gser")
+    graphser.save(torch.ones(3), tmp_path / "model.gser")
+    with pytest.raises(graphser.FormatError, match="has been replaced"):
+        graphser.load(graph, verify=False)
+
+
 def test_anything_but_a_bool_is_refused():
     with pytest.raises(graphser.RestoreError, match="verify takes True, False or None, not 'no'"):
         graphser.loads(graphser.dumps(1), verify="no")
