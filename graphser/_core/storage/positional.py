@@ -3,7 +3,7 @@
 import abc
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import IO, TypeVar
 
 from graphser._core.storage.threads import map_on_threads, thread_count
@@ -25,7 +25,9 @@ class PositionalFile(abc.ABC):
     def read_at(self, position: int, buffers: Sequence[memoryview]) -> int:
         """Fill the buffers in turn. Return the count of bytes, which is short only if the file ends."""
 
-    def map_reads(self, read: Callable[[Job], Result], jobs: Sequence[Job], nbytes: int) -> Iterator[Result]:
+    def map_reads(
+        self, read: Callable[[Job], Result], jobs: Sequence[Job], nbytes: int
+    ) -> Generator[Result, None, None]:
         """As `map`, on as many threads as suit this file, for jobs that read `nbytes` of it in all."""
         yield from map(read, jobs)
 
@@ -43,6 +45,9 @@ class DescriptorFile(PositionalFile):
     def __init__(self, file: IO[bytes]) -> None:
         self._descriptor = file.fileno()
 
+    def readers(self, nbytes: int) -> int:
+        return thread_count(nbytes // _BYTES_PER_THREAD)
+
     def read_at(self, position: int, buffers: Sequence[memoryview]) -> int:
         count = os.preadv(self._descriptor, buffers, position)
         if count in (0, sum(map(len, buffers))):
@@ -50,11 +55,10 @@ class DescriptorFile(PositionalFile):
         # A read may stop early without being at the end, as on some network file systems.
         return count + self.read_at(position + count, _unfilled(buffers, count))
 
-    def map_reads(self, read: Callable[[Job], Result], jobs: Sequence[Job], nbytes: int) -> Iterator[Result]:
-        return map_on_threads(read, jobs, nbytes // _BYTES_PER_THREAD)
-
-    def readers(self, nbytes: int) -> int:
-        return thread_count(nbytes // _BYTES_PER_THREAD)
+    def map_reads(
+        self, read: Callable[[Job], Result], jobs: Sequence[Job], nbytes: int
+    ) -> Generator[Result, None, None]:
+        yield from map_on_threads(read, jobs, nbytes // _BYTES_PER_THREAD)
 
 
 class SeekingFile(PositionalFile):
