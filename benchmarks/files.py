@@ -14,7 +14,7 @@ import models
 import object_store
 import peak_memory
 from first_calls import Rival, race_first_calls, run
-from timing import Timing, race
+from timing import Timing, print_timings, race
 
 import graphser
 
@@ -36,12 +36,8 @@ BEFORE_LOADING = "import graphser; graphser.loads(graphser.dumps(torch.nn.Linear
 
 
 def report(title, timings):
-    """Print each rival's time, and how many times as long it takes as the first."""
     results[title] = timings
-    print(f"\n{title}")
-    first = next(iter(timings.values())).median
-    for name, timing in timings.items():
-        print(f"  {name:<36}{timing!s:<36}{timing.median / first:6.2f}x", flush=True)
+    print_timings(title, timings)
 
 
 def write_files(folder, name, model):

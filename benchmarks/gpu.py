@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from first_calls import Rival, race_first_calls, run
+from timing import print_timings
 
 MODEL = "models.large()"
 
@@ -38,13 +39,6 @@ def on_device(works: dict[str, str], device: str, setup: str) -> dict[str, Rival
     return {name: Rival(f"{work}\n{wait}", ready) for name, work in works.items()}
 
 
-def report(title: str, rivals: dict[str, Rival], folder: Path, rounds: int) -> None:
-    timings = race_first_calls(rivals, folder, rounds, before=os.sync)
-    print(title)
-    for name, timing in timings.items():
-        print(f"  {name:22} {timing}  {timing.median / timings['graphser'].median:5.2f}x graphser's time")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cuda")
@@ -58,10 +52,12 @@ def main() -> None:
         folder = Path(name)
         write_all = "\n".join([*SAVES.values(), "graphser.load('model.gser')"])  # also compiles the modules
         run(Rival(write_all, build), folder)
-        report(
-            "load, from the page cache", on_device(loads(args.device), args.device, ""), folder, args.rounds
-        )
-        report("save, over the last one", on_device(SAVES | PAUSE, args.device, build), folder, args.rounds)
+        races = {
+            "Load, from the page cache": on_device(loads(args.device), args.device, ""),
+            "Save, over the last one": on_device(SAVES | PAUSE, args.device, build),
+        }
+        for title, rivals in races.items():
+            print_timings(title, race_first_calls(rivals, folder, args.rounds, before=os.sync))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,14 @@ class Timing(NamedTuple):
         return f"{self.median * 1e3:9.2f} ms ({self.low * 1e3:.2f} to {self.high * 1e3:.2f})"
 
 
+def print_timings(title: str, timings: dict[str, Timing]) -> None:
+    """Print each rival's time, and how many times as long it takes as the first."""
+    print(f"\n{title}")
+    first = next(iter(timings.values())).median
+    for name, timing in timings.items():
+        print(f"  {name:<36}{timing!s:<36}{timing.median / first:6.2f}x", flush=True)
+
+
 def race(rivals: dict[str, Work], rounds: int, before: Work = gc.collect) -> dict[str, Timing]:
     """Run each rival in this process, once unmeasured and then `rounds` times."""
     seconds: dict[str, list[float]] = {name: [] for name in rivals}

@@ -1,6 +1,7 @@
 """Reading an open file by position, which several threads may do at once."""
 
 import abc
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -34,6 +35,10 @@ class PositionalFile(abc.ABC):
     def readers(self, nbytes: int) -> int:
         """Return how many threads suit a read of `nbytes` in all, for a caller who runs them itself."""
         return self.read_ahead
+
+    def giving_up(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context within which the reads of other threads end as soon as they can."""
+        return contextlib.nullcontext()
 
     def require_unchanged(self) -> None:  # noqa: B027
         """Raise a `FormatError` if the file's storage tells that it is no longer the one first opened."""

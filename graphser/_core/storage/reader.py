@@ -280,7 +280,7 @@ class FileSource(Source):
             return run, buffer, chunks
 
         jobs = ((run, staging.take()) for run in runs)
-        with closing(map_ahead(fill, jobs, threads)) as filled:
+        with closing(map_ahead(fill, jobs, threads, file.giving_up)) as filled:
             for run, buffer, chunks in filled:
                 for (index, at, _size), chunk in zip(run, chunks):
                     target = targets[index]

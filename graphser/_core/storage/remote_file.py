@@ -5,13 +5,12 @@ import contextlib
 import io
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from graphser._core.storage.foreign import SNIFFED_BYTES
 from graphser._core.storage.pacing import MOST_REQUESTS, Pacer
 from graphser._core.storage.positional import Job, PositionalFile, Result, replaced, scatter
 from graphser._core.storage.remote import Options, explained, without_credentials
-from graphser._core.storage.threads import can_use_threads
+from graphser._core.storage.threads import abortable_pool, can_use_threads
 from graphser.errors import FormatError
 from graphser.graph import CHUNK
 
@@ -106,13 +105,11 @@ class RemoteFile(io.RawIOBase, PositionalFile):
         if threads < 2 or not can_use_threads():
             yield from map(read, jobs)
             return
-        with ThreadPoolExecutor(threads) as pool:
-            try:
-                yield from pool.map(read, jobs)
-            except BaseException:
-                with self._pacer.stopped():  # or an error, or Ctrl-C, would wait for the others' retries
-                    pool.shutdown(cancel_futures=True)
-                raise
+        with abortable_pool(threads, self.giving_up) as pool:
+            yield from pool.map(read, jobs)
+
+    def giving_up(self) -> contextlib.AbstractContextManager[None]:
+        return self._pacer.stopped()  # or an error, or Ctrl-C, would wait for the others' retries
 
     def require_unchanged(self) -> None:
         if self._version.has_changed:

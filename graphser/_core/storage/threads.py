@@ -9,6 +9,7 @@ import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -66,19 +67,38 @@ def map_on_threads(
         yield from pool.map(work, jobs)
 
 
-def map_ahead(work: Callable[[Any], T], jobs: Iterable[Any], threads: int) -> Generator[T, None, None]:
+def map_ahead(
+    work: Callable[[Any], T],
+    jobs: Iterable[Any],
+    threads: int,
+    giving_up: Callable[[], AbstractContextManager[Any]],
+) -> Generator[T, None, None]:
     """As `map` on so many threads, but draw a job only when there is room for it, since it may hold memory.
 
-    Jobs are drawn on the calling thread. Closing the iterator waits for those that have been drawn.
+    Jobs are drawn on the calling thread. After an error, those that run are waited for within `giving_up`.
     """
     if threads < 2 or not can_use_threads():
         yield from map(work, jobs)
         return
     started: collections.deque[Future[T]] = collections.deque()
-    with ThreadPoolExecutor(threads) as pool:
+    with abortable_pool(threads, giving_up) as pool:
         for job in jobs:
             started.append(pool.submit(work, job))
             if len(started) > threads:  # one more waits, for the first thread that is free
                 yield started.popleft().result()
         for future in started:
             yield future.result()
+
+
+@contextmanager
+def abortable_pool(
+    threads: int, giving_up: Callable[[], AbstractContextManager[Any]]
+) -> Iterator[ThreadPoolExecutor]:
+    """Yield a pool that after an error drops the waiting jobs, and ends the others within `giving_up`."""
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            yield pool
+        except BaseException:
+            with giving_up():
+                pool.shutdown(cancel_futures=True)
+            raise

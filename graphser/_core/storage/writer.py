@@ -80,16 +80,14 @@ def _copy_blocks(graph: Graph, order: list[int], put: Put) -> bytes:
         pool = stack.enter_context(ThreadPoolExecutor(1)) if total > _LARGE_FILE else None
         for index, chunks in zip(order, graph.source.stream(order)):
             for chunk in chunks:
-                hashing = None
-                if pool and len(chunk) >= _LARGE_CHUNK:
-                    hashing = try_submit(pool, xxh3_64_digest, chunk)
-                if hashing is None:
-                    checksums[index] += xxh3_64_digest(chunk)
-                    put(chunk)
-                else:
+                size = len(chunk)
+                if size >= _LARGE_CHUNK and pool and (hashing := try_submit(pool, xxh3_64_digest, chunk)):
                     put(chunk)
                     checksums[index] += hashing.result()
-                advance(len(chunk))
+                else:
+                    checksums[index] += xxh3_64_digest(chunk)
+                    put(chunk)
+                advance(size)
     return b"".join(checksums)
 
 

@@ -21,6 +21,7 @@ import pytest
 import safetensors.torch
 import torch
 from helpers import assert_same
+from simulated_gpu import simulated_gpu
 from torch import nn
 
 import graphser
@@ -272,7 +273,8 @@ def test_a_stall_times_out_but_a_long_download_does_not(server, model, monkeypat
     assert gave_up == [True]
 
 
-def test_a_failure_does_not_wait_for_the_other_ranges(server):
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_failure_does_not_wait_for_the_other_ranges(server, device):
     outwaited = []
 
     def answer(request):
@@ -284,8 +286,8 @@ def test_a_failure_does_not_wait_for_the_other_ranges(server):
         outwaited.append(not server.finished.wait(PATIENCE / 2))
 
     server.answer = answer
-    with pytest.raises(graphser.FormatError, match="403"):
-        graphser.load(server.url)
+    with simulated_gpu(), pytest.raises(graphser.FormatError, match="403"):
+        graphser.load(server.url, device=device)
     assert not outwaited
 
 
