@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import IO
 
@@ -19,6 +19,8 @@ _LARGE = 32 << 20  # bytes from which a file's space is reserved, and it is flus
 _FLUSH_INTERVAL = 0.02  # seconds
 _BUFFER_SIZE = 1 << 18
 _PAUSES_FOR_READERS = (0.01, 0.04, 0.15, 0.3, 0.5)  # seconds between attempts to replace a file on Windows
+
+_closing: set[Future[None]] = set()  # of the old files that are being freed
 
 
 @contextlib.contextmanager
@@ -86,7 +88,18 @@ def _freed_in_background(path: str) -> Iterator[None]:
     try:
         yield
     finally:
-        run_in_background(os.close, descriptor)
+        closing = run_in_background(os.close, descriptor)
+        _closing.add(closing)
+        closing.add_done_callback(_closing.discard)
+
+
+def _wait_for_closing() -> None:
+    """A forked child would inherit an old file, whose space would then stay taken for as long as it lives."""
+    wait(_closing.copy())
+
+
+if hasattr(os, "register_at_fork"):  # not on Windows
+    os.register_at_fork(before=_wait_for_closing, after_in_child=_closing.clear)
 
 
 def _replace_on_windows(temporary: str, path: str) -> None:

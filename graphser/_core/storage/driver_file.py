@@ -9,6 +9,7 @@ from graphser._core.storage.pacing import Pacer
 from graphser._core.storage.positional import read_exactly
 from graphser._core.storage.remote import Options, explained, file_system, web_protocol
 from graphser._core.storage.remote_file import RemoteFile
+from graphser._core.storage.threads import run_in_background
 from graphser.errors import FormatError
 
 # What drivers call the details that tell one version of an object from the next.
@@ -63,7 +64,7 @@ class DriverFile(RemoteFile):
             except IndexError:
                 file = self._open_file()
             try:
-                data = self._pacer.run(partial(_read_range, file, start, end))
+                data = self._pacer.run(partial(self._read_interruptibly, file, start, end))
             except (ConnectionError, TimeoutError):
                 raise
             except OSError:  # as s3fs raises when the ETag is no longer the one that it opened
@@ -71,6 +72,12 @@ class DriverFile(RemoteFile):
                 raise
             self._idle_files.append(file)
         return [data] if data else []
+
+    def _read_interruptibly(self, file: Any, start: int, end: int) -> bytes:
+        """Ctrl-C does not reach a pool's thread that waits in a driver, so leave that wait to another."""
+        if threading.current_thread() is threading.main_thread() or self.read_ahead == 1:
+            return _read_range(file, start, end)
+        return self._pacer.wait_for(run_in_background(_read_range, file, start, end))
 
 
 def _read_range(file: Any, start: int, end: int) -> bytes:

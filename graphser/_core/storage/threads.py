@@ -8,8 +8,8 @@ import collections
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -47,12 +47,27 @@ def thread_count(at_most: int) -> int:
     return min(at_most, _MOST_THREADS, usable_cores())
 
 
-def run_in_background(function: Callable[..., Any], *args: Any) -> None:
-    """Start a call that nobody waits for. If no thread can be started, it is done before this returns."""
+def run_in_background(function: Callable[..., T], *args: Any) -> Future[T]:
+    """Start a call that the interpreter does not wait for at exit. Cancelling the future drops its result.
+
+    If no thread can be started, the call is done before this returns.
+    """
+    future: Future[T] = Future()
+
+    def run() -> None:
+        with suppress(InvalidStateError):  # it has been cancelled
+            try:
+                result = function(*args)
+            except BaseException as error:
+                future.set_exception(error)
+            else:
+                future.set_result(result)
+
     try:
-        threading.Thread(target=function, args=args, daemon=True).start()
+        threading.Thread(target=run, daemon=True).start()
     except RuntimeError:
-        function(*args)
+        run()
+    return future
 
 
 def map_on_threads(

@@ -35,6 +35,7 @@ def with_defaults(options: Options, protocol: str) -> dict[str, Any]:
 
 def sendable(url: str) -> str:
     """Quote what a URL cannot hold, such as a space. The rest stays as it is, since it may be signed."""
+    url = re.sub(r"[\t\r\n]", "", url)  # as browsers do, for one that was read from a line of text
     origin = _ORIGIN.match(url)
     assert origin
     target = _LONE_PERCENT.sub("%25", url[origin.end() :])

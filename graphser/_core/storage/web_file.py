@@ -107,15 +107,16 @@ class WebFile(RemoteFile):
     async def _get_range(self, start: int, end: int) -> list[bytes] | None:
         """Return the pieces of a range, or None if the server answers with something else."""
         async with await self._request("GET", Range=f"bytes={start}-{end - 1}") as response:
+            if response.status != _BEYOND_THE_END:
+                response.raise_for_status()
+            content_range = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
+            size = int(content_range["size"]) if content_range and content_range["size"] else None
+            self._observe(response, size)
             if response.status == _BEYOND_THE_END:
                 return []
-            response.raise_for_status()
-            content_range = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
             if content_range:
-                self._observe(response, int(content_range["size"]) if content_range["size"] else None)
                 is_the_range = content_range["start"] == str(start)
             else:  # some servers send a range without saying which
-                self._observe(response, None)
                 is_the_range = response.status == _PARTIAL_CONTENT or response.content_length == end - start
             if not is_the_range or _is_compressed(response):
                 return None

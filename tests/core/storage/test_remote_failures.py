@@ -402,6 +402,37 @@ def test_a_replaced_object_is_not_called_damaged(server, answered, has_tags, wid
         graphser.load(server.url)
 
 
+def test_an_object_replaced_by_a_far_smaller_one(server):
+    server.answer = lambda request: request.send(b"gone" if request.number > 1 else None)
+    with pytest.raises(graphser.FormatError, match="has been replaced"):
+        graphser.load(server.url)
+
+
+def test_the_end_of_a_line_is_no_part_of_a_url(server):
+    graphser.inspect(f"{server.url}\r\n")
+    assert {path for path, _wanted in server.requests} == {"/net.gser"}
+
+
+def test_a_failure_does_not_wait_for_the_other_ranges_of_a_driver(server):
+    outwaited = []
+
+    def answer(request):
+        if request.is_for_values and request.wanted.start > CHUNK:
+            server.hold_until(3)
+            outwaited.append(not server.finished.wait(PATIENCE / 2))
+        elif request.is_for_values and len(request.wanted) > CHUNK // 2:
+            server.hold_until(3)
+            request.reply(403)
+        else:
+            request.send(ETag='"1"')
+
+    server.answer = answer
+    options = {"endpoint_url": server.origin, "anon": True, "client_kwargs": {"region_name": "us-east-1"}}
+    with pytest.raises(graphser.FormatError, match="PermissionError"):
+        graphser.load("s3://bucket/net.gser", storage_options=options)
+    assert not outwaited
+
+
 @pytest.mark.parametrize("header", ["ETag", "Last-Modified"])
 def test_two_versions_of_a_file_without_checksums_are_not_mixed(server, header):
     older, newer = (safetensors.torch.save({"w": torch.full([CHUNK // 2], n)}) for n in (1.0, 2.0))

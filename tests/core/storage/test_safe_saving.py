@@ -109,6 +109,24 @@ def test_the_caller_does_not_wait_while_a_large_old_file_is_freed(target, monkey
     assert closed.wait(60)
 
 
+def test_a_forked_child_does_not_keep_an_old_file_on_the_disk(target):
+    graphser.save(nn.Linear(3000, 3000), target)
+    printed = run_code(
+        """
+        import os, sys, time, graphser
+        close = os.close
+        os.close = lambda descriptor: (time.sleep(0.3), close(descriptor))
+        graphser.save(graphser.inspect(sys.argv[1]), sys.argv[1], durable=False)
+        if not os.fork():
+            print([os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")])
+            sys.exit()
+        os.wait()
+        """,
+        target,
+    )
+    assert "pipe" in printed and target.name not in printed
+
+
 # These copy graphs from file to file, which needs no torch, so that forks are quick and safe.
 PROCESSES = """
     import os, resource, signal, sys, graphser
