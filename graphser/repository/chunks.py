@@ -1,5 +1,6 @@
 """A graph's raw bytes, stored in chunks under their digests, so that equal ones are kept once."""
 
+import functools
 import sqlite3
 from collections.abc import Iterator
 
@@ -45,11 +46,12 @@ def has_chunks(graph: Graph) -> bool:
 class Stored(Source):
     """The blocks of one entry, from the block list that `store` made."""
 
-    def __init__(self, database: Database, key: str, block_list: bytes) -> None:
+    def __init__(self, database: Database, key: str, version: int, block_list: bytes) -> None:
         rows = msgpack.unpackb(block_list, use_list=False, unicode_errors="surrogatepass")
         self.blocks = [Block._make(row[:4]) for row in rows]
         self._contents: list[Content] = [row[4] for row in rows]
-        self._database, self._key = database, key
+        self._damaged = functools.partial(damaged, database, key, version)
+        self._database = database
 
     def chunks(self, index: int) -> Iterator[bytes]:
         content, left = self._contents[index], self.blocks[index].nbytes
@@ -60,16 +62,24 @@ class Stored(Source):
             if chunk:
                 yield chunk
         if left:
-            raise damaged(self._database, self._key, "a tensor has the wrong size")
+            raise self._damaged("a tensor has the wrong size")
+
+    def verify_except(self, whole: set[Content]) -> None:
+        """Check the blocks whose contents are not yet known to be `whole`, and add them to those."""
+        self.verify([index for index, content in enumerate(self._contents) if content not in whole])
+        whole.update(self._contents)
 
     def _fetch(self, digest: bytes) -> bytes:
         rows = self._database.rows("SELECT CAST(data AS BLOB) FROM chunks WHERE digest = ?", digest)
         if not rows:
-            raise damaged(self._database, self._key, "a tensor is missing, unless it was deleted just now")
+            raise self._damaged("a tensor is missing, unless it was deleted just now")
         if xxhash.xxh3_128_digest(rows[0][0] or b"") != digest:
-            raise damaged(self._database, self._key, "a tensor does not match its checksum")
+            raise self._damaged("a tensor does not match its checksum")
         return rows[0][0]
 
 
-def damaged(database: Database, key: str, cause: str) -> FormatError:
-    return FormatError(f"{key!r} in {database.path} is damaged: {cause}. Store it again, or use a backup.")
+def damaged(database: Database, key: str, version: int, cause: str) -> FormatError:
+    return FormatError(
+        f"Version {version} of {key!r} in {database.path} is damaged: {cause}. "
+        "Store it again, or use a backup."
+    )

@@ -5,9 +5,10 @@ import os
 import sqlite3
 import threading
 import time
+import urllib.parse
 import weakref
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 from graphser.errors import FormatError, GraphserError, SaveError
@@ -16,6 +17,8 @@ from graphser.repository import schema
 T = TypeVar("T")
 
 _PATIENCE = 600  # seconds to wait for another writer
+# Our statements are valid and break no constraint, so with these codes the file is at fault.
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG)
 _open: weakref.WeakSet["Database"] = weakref.WeakSet()
 _paused: list["Database"] = []
 _forking = threading.RLock()
@@ -27,6 +30,7 @@ class Database:
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         self._closed = False
+        self._matching: dict[str, bool] = {}
         if not path.exists() and not create:
             raise FormatError(f"There is no repository at {path}. Check the path.")
         if path.is_dir() or not path.parent.is_dir():
@@ -47,6 +51,29 @@ class Database:
         with self._lock, self._translated(FormatError):
             return _patiently(lambda: self._connected().execute(query, parameters).fetchall())
 
+    def has_second_indexes(self) -> bool:
+        with self.reading() as connection:
+            return schema.has_second_indexes(connection)
+
+    def matches_its_indexes(self, table: str) -> bool:
+        """Tell whether SQLite finds a table and its indexes whole. It reads them all, the first time only."""
+        if table not in self._matching:
+            self._matching[table] = self.rows(f"PRAGMA integrity_check({table})") == [("ok",)]
+        return self._matching[table]
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        """Yield the connection within one transaction, so that all queries see the same state of the file."""
+        with self._lock, self._translated(FormatError):
+            connection = _patiently(self._connected)
+            if connection.in_transaction:
+                yield connection
+                return
+            with connection:
+                connection.execute("BEGIN")
+                self.rows("PRAGMA schema_version")  # the first read takes the lock, and may have to wait
+                yield connection
+
     @contextlib.contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
         """Yield the connection within one transaction, which is on the disk when the block ends."""
@@ -54,6 +81,7 @@ class Database:
             raise SaveError(f"{self.path} was opened with readonly=True. Open it without, to change it.")
         with self._lock, self._translated(SaveError), _patiently(self._connected) as connection:
             _patiently(lambda: connection.execute("BEGIN IMMEDIATE"))
+            schema.upgrade(connection)
             yield connection
 
     def shrink(self) -> None:
@@ -87,12 +115,13 @@ class Database:
             and not Path(f"{self.path}-wal").exists()
         ):
             mode = "mode=ro&immutable=1"  # the only way to read where no -shm file can be made
-        uri = f"{self.path.as_uri()}?{mode}"
+        uri = f"{file_uri(self.path)}?{mode}"
         connection = sqlite3.connect(
             uri, timeout=0.2, isolation_level=None, check_same_thread=False, uri=True
         )
         try:
             connection.execute("PRAGMA trusted_schema = OFF")
+            connection.execute("PRAGMA cell_size_check = ON")
             connection.execute("PRAGMA foreign_keys = ON")
             connection.execute("PRAGMA synchronous = FULL")
             connection.execute("PRAGMA query_only = ON" if self.readonly else "PRAGMA query_only = OFF")
@@ -109,15 +138,23 @@ class Database:
     def _translated(self, kind: type[GraphserError]) -> Iterator[None]:
         try:
             yield
-        except sqlite3.Error as error:
+        except (sqlite3.Error, UnicodeDecodeError) as error:  # SQLite's message may quote damaged text
             code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
             if code == sqlite3.SQLITE_NOTADB:
                 remedy = "Open one model's file with graphser.load."
                 raise FormatError(f"{self.path} is not a repository. {remedy}") from error
-            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR):
+            if code in _DAMAGE:
                 raise FormatError(f"{self.path} is damaged ({error}). Get an undamaged copy.") from error
             remedy = "Check its permissions, the free space, and that no other program keeps it locked."
             raise kind(f"{self.path} cannot be used: {error}. {remedy}") from error
+
+
+def file_uri(path: PurePath) -> str:
+    """Spell a path so that SQLite hands it to the system as it is.
+
+    `Path.as_uri` would make the server of a UNC path the URI's host, which SQLite refuses.
+    """
+    return "file:" + urllib.parse.quote(os.fsencode(path), safe="")
 
 
 def _patiently(action: Callable[[], T]) -> T:

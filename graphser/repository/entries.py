@@ -2,6 +2,8 @@
 
 import dataclasses
 import datetime
+import json
+import sqlite3
 import time
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from graphser._core import pack_graph, unpack_graph
 from graphser.description.processes import graph_formula
 from graphser.errors import GraphserError
 from graphser.graph import Graph
-from graphser.repository import chunks
+from graphser.repository import catalog, chunks
 from graphser.repository.database import Database
 
 
@@ -67,8 +69,7 @@ def write(database: Database, key: str, graph: Graph, tags: list[str]) -> None:
     if "" in graph.nodes and "active_dims" in graph.nodes[""].buffers:  # as every GPyTorch kernel has
         labels.add(("root", "kernel"))
     with database.writing() as connection:
-        query = "SELECT coalesce(max(version), 0) + 1 FROM entries WHERE key = ?"
-        (version,) = connection.execute(query, (key,)).fetchone()
+        version = (catalog.newest_version(database, key) or 0) + 1
         row = (key, version, summary, _checksum(key, version, summary))
         entry = connection.execute("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?)", row).lastrowid or 0
         blocks = chunks.store(connection, entry, graph)
@@ -80,27 +81,51 @@ def write(database: Database, key: str, graph: Graph, tags: list[str]) -> None:
 
 
 def read(database: Database, key: str, version: int | None) -> Graph:
-    query = "SELECT version, graph, blocks, graphs.checksum FROM entries LEFT JOIN graphs ON entry = id "
-    if version is None:
-        rows = database.rows(query + "WHERE key = ? ORDER BY version DESC LIMIT 1", key)
-    else:
-        rows = database.rows(query + "WHERE key = ? AND version = ?", key, version)
-    if not rows:
-        raise missing(database, key, version)
-    version, packed, blocks, checksum = rows[0]
+    """Return the graph of a version, by default the newest. Its tensors are read when they are wanted."""
+    packed, stored = read_stored(database, key, version)
+    return unpack_graph(packed, stored.blocks, stored)
+
+
+def read_stored(database: Database, key: str, version: int | None) -> tuple[bytes, chunks.Stored]:
+    """Return the packed graph of a version, and its blocks."""
+    query = (
+        "SELECT graph, blocks, graphs.checksum FROM entries LEFT JOIN graphs ON entry = id "
+        "WHERE key = ? AND version = ?"
+    )
+    with database.reading():
+        if version is None:
+            version = catalog.newest_version(database, key)
+        rows = database.rows(query, key, version)  # needs no second answer: the checksum covers both
+        if version is None or not rows:
+            raise missing(database, key, version)
+    packed, blocks, checksum = rows[0]
     if _checksum(key, version, packed, blocks) != checksum:
-        raise chunks.damaged(database, key, "its graph does not match its checksum")
-    source = chunks.Stored(database, key, blocks)
-    return unpack_graph(packed, source.blocks, source)
+        raise chunks.damaged(database, key, version, "its graph does not match its checksum")
+    return packed, chunks.Stored(database, key, version, blocks)
 
 
-def listed(database: Database, condition: str = "1", *parameters: Any) -> list[Entry]:
-    """Return the entries that meet an SQL condition, oldest first."""
-    query = f"SELECT key, version, summary, checksum FROM entries WHERE {condition} ORDER BY id"
-    found, nothing = [], chunks.Stored(database, "", msgpack.packb([]))
-    for key, version, summary, checksum in database.rows(query, *parameters):
+def of_key(database: Database, key: str) -> list[Entry]:
+    with database.reading():
+        if ids := catalog.ids_of(database, key):
+            return listed(database, ids)
+        raise missing(database, key, None)
+
+
+def listed(database: Database, ids: list[int]) -> list[Entry]:
+    """Return the entries with these ids, which the catalog gave, oldest first, in the same transaction."""
+    # No checksum covers a row's id, so the index must lead from its key and version to the same one.
+    query = (
+        "SELECT id, key, version, summary, checksum FROM entries AS found "
+        "WHERE id IN (SELECT value FROM json_each(?)) "
+        "AND id = (SELECT id FROM entries WHERE key = found.key AND version = found.version) ORDER BY id"
+    )
+    rows = database.rows(query, json.dumps(ids))
+    if [row[0] for row in rows] != ids:
+        raise catalog.contradiction(database)
+    found, nothing = [], chunks.Stored(database, "", 0, msgpack.packb([]))
+    for _, key, version, summary, checksum in rows:
         if _checksum(key, version, summary) != checksum:
-            raise chunks.damaged(database, key, "its tags and metadata do not match their checksum")
+            raise chunks.damaged(database, key, version, "its tags and metadata do not match their checksum")
         created, tags, nbytes, bare = msgpack.unpackb(summary)
         moment = datetime.datetime.fromtimestamp(created, datetime.UTC)
         graph = unpack_graph(bare, [], nothing)
@@ -111,14 +136,29 @@ def listed(database: Database, condition: str = "1", *parameters: Any) -> list[E
 
 def remove(database: Database, key: str, version: int | None) -> None:
     with database.writing() as connection:
-        query = "DELETE FROM entries WHERE key = ? AND version = coalesce(?, version)"
-        if not connection.execute(query, (key, version)).rowcount:
+        if not (ids := catalog.ids_of(database, key, version)):
             raise missing(database, key, version)
+        _delete(database, connection, ids)
     database.shrink()
 
 
-def missing(database: Database, key: str, version: int | None) -> MissingKey:
-    versions = [number for (number,) in database.rows("SELECT version FROM entries WHERE key = ?", key)]
+def remove_all(database: Database) -> None:
+    with database.writing() as connection:
+        _delete(database, connection, catalog.all_ids(database))
+    database.shrink()
+
+
+def _delete(database: Database, connection: sqlite3.Connection, ids: list[int]) -> None:
+    query = "DELETE FROM entries WHERE id IN (SELECT value FROM json_each(?))"
+    if connection.execute(query, (json.dumps(ids),)).rowcount != len(ids):
+        raise catalog.contradiction(database)
+
+
+def missing(database: Database, key: str, version: int | None) -> GraphserError:
+    """Return the error for a key or version that was not found."""
+    versions = catalog.versions(database, key)
+    if version in versions:
+        return catalog.contradiction(database)
     if versions:
         return MissingKey(f"{key!r} has no version {version}. It has {', '.join(map(str, versions))}.")
     return MissingKey(f"{database.path} has no key {key!r}.")

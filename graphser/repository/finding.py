@@ -1,34 +1,33 @@
 """Search a repository's entries, without building any model."""
 
-import json
 import numbers
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
-from graphser.errors import GraphserError, suggest
+from graphser.errors import GraphserError, InvalidTypeError, suggest
+from graphser.repository import catalog
 from graphser.repository.database import Database
 from graphser.repository.entries import Entry, listed
 
-_LABELLED = "id IN (SELECT entry FROM labels WHERE kind = ? AND name IN (SELECT value FROM json_each(?)))"
-_TAGGED = "id IN (SELECT entry FROM labels WHERE kind = ? AND name = ?)"
-
 
 def find(database: Database, tags: list[str], classes: list[Any], metadata: Mapping[Any, Any]) -> list[Entry]:
-    parameters = [part for tag in tags for part in ("tag", tag)]
-    if classes:
-        known = [name for (name,) in database.rows("SELECT DISTINCT name FROM labels WHERE kind = 'class'")]
-        for wanted in classes:
-            parameters += ["class", json.dumps([name for name in known if _names(wanted, name)])]
-    condition = " AND ".join(["1", *[_TAGGED] * len(tags), *[_LABELLED] * len(classes)])
-    return [entry for entry in listed(database, condition, *parameters) if _has(entry.metadata, metadata)]
+    with database.reading():
+        matches = [set(catalog.ids_labelled(database, "tag", tag)) for tag in tags]
+        matches += [_ids_containing(database, wanted) for wanted in classes]
+        ids = sorted(set.intersection(*matches)) if matches else catalog.all_ids(database)
+        found = listed(database, ids)
+    return [entry for entry in found if _has(entry.metadata, metadata)]
 
 
 def kernels(database: Database) -> list[Entry]:
-    return listed(database, _TAGGED, "root", "kernel")
+    with database.reading():
+        return listed(database, catalog.ids_labelled(database, "root", "kernel"))
 
 
 def ordered(entries: list[Entry], metric: str, descending: bool) -> list[Entry]:
     """Sort by a value of the metadata. Entries that lack it, or have NaN, come last."""
+    if entries and not isinstance(metric, Hashable):
+        raise InvalidTypeError(f"sort_by takes one name in the metadata, such as 'rmse', not {metric!r}.")
     if entries and not any(metric in entry.metadata for entry in entries):
         names = (str(name) for entry in entries for name in entry.metadata)
         raise GraphserError(f"No entry found has {metric!r} in its metadata. {suggest(str(metric), names)}")
@@ -43,6 +42,11 @@ def ordered(entries: list[Entry], metric: str, descending: bool) -> list[Entry]:
             f"{metric!r} is not a number in every entry. Narrow the search, or sort by another."
         )
     return sorted(scored, key=lambda entry: entry.metadata[metric], reverse=descending) + unscored
+
+
+def _ids_containing(database: Database, wanted: type | str) -> set[int]:
+    names = [name for name in catalog.label_names(database, "class") if _names(wanted, name)]
+    return {entry_id for name in names for entry_id in catalog.ids_labelled(database, "class", name)}
 
 
 def _names(wanted: type | str, dotted: str) -> bool:

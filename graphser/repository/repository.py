@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from graphser import api
-from graphser.errors import GraphserError, SaveError
+from graphser.errors import GraphserError, InvalidTypeError, InvalidValueError, SaveError
 from graphser.graph import Graph
 from graphser.graph.metadata import plain_metadata
 from graphser.options import OptionsWithoutTrust, Patterns, Trust
-from graphser.repository import entries, finding
+from graphser.repository import catalog, entries, finding
 from graphser.repository.database import Database
 from graphser.repository.entries import Entry, MissingKey
 
@@ -30,6 +30,7 @@ class Repository(MutableMapping[str, Any]):
 
     Raises:
         FormatError: The file cannot be opened or created, is no repository, or has a newer schema.
+        GraphserError: `path` is no path. The error is a `TypeError` or a `ValueError` too.
 
     Example:
         >>> with graphser.Repository("kernels.db") as repo:
@@ -39,7 +40,7 @@ class Repository(MutableMapping[str, Any]):
     """
 
     def __init__(self, path: str | os.PathLike[str], *, trust: Trust = (), readonly: bool = False) -> None:
-        self._path = Path(path).expanduser().resolve()
+        self._path = _resolved(path)
         self._trust = _several(trust)
         self._readonly = readonly
         self._database = Database(self._path, readonly, create=not readonly)
@@ -162,9 +163,7 @@ class Repository(MutableMapping[str, Any]):
             >>> model = repo[first]
         """
         key, _ = self._address(key)
-        if found := entries.listed(self._database, "key = ?", key):
-            return found
-        raise entries.missing(self._database, key, None)
+        return entries.of_key(self._database, key)
 
     def find(
         self,
@@ -226,9 +225,7 @@ class Repository(MutableMapping[str, Any]):
             >>> len(repo)
             0
         """
-        with self._database.writing() as connection:
-            connection.execute("DELETE FROM entries")
-        self._database.shrink()
+        entries.remove_all(self._database)
 
     def __getitem__(self, key: str | Entry) -> Any:
         return self.load(key)
@@ -243,18 +240,18 @@ class Repository(MutableMapping[str, Any]):
         self._remove(key)
 
     def __contains__(self, key: object) -> bool:
-        query = "SELECT 1 FROM entries WHERE key = ? AND version = coalesce(?, version) LIMIT 1"
-        return (isinstance(key, Entry) or _is_text(key)) and bool(
-            self._database.rows(query, *self._address(key))
-        )
+        if not (isinstance(key, Entry) or _is_text(key)):
+            return False
+        key, version = self._address(key)
+        if version is None:
+            return catalog.newest_version(self._database, key) is not None
+        return bool(catalog.ids_of(self._database, key, version))
 
     def __iter__(self) -> Iterator[str]:
-        return (
-            key for (key,) in self._database.rows("SELECT key FROM entries GROUP BY key ORDER BY min(id)")
-        )
+        return iter(catalog.keys(self._database))
 
     def __len__(self) -> int:
-        return self._database.rows("SELECT count(DISTINCT key) FROM entries")[0][0]
+        return catalog.count_keys(self._database)
 
     def __enter__(self) -> Self:
         return self
@@ -282,6 +279,15 @@ class Repository(MutableMapping[str, Any]):
         if version is not None and not (isinstance(version, numbers.Integral) and 0 < version < 2**63):
             raise MissingKey(f"There is no version {version!r}. Versions count from 1.")
         return key, None if version is None else int(version)
+
+
+def _resolved(path: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(path).expanduser().resolve()
+    except TypeError as error:
+        raise InvalidTypeError(f"A repository needs the path of its file, not {path!r}.") from error
+    except ValueError as error:
+        raise InvalidValueError(f"{path!r} cannot be a path: {error}. Choose another name.") from error
 
 
 def _several(given: Any) -> list[Any]:

@@ -7,7 +7,8 @@ from graphser.errors import FormatError
 APPLICATION = int.from_bytes(b"gser")
 VERSION = 1
 
-_TABLES = """
+# A file holds these statements word for word, and is checked against them: they can never be reworded.
+_SCRIPT = """\
 CREATE TABLE entries (  -- one version of one key
     id INTEGER PRIMARY KEY, key TEXT NOT NULL, version INTEGER NOT NULL,
     summary BLOB NOT NULL, checksum BLOB NOT NULL, UNIQUE (key, version));
@@ -25,8 +26,15 @@ CREATE TABLE uses (
 CREATE INDEX uses_by_digest ON uses (digest);
 CREATE TRIGGER drop_unused_chunk AFTER DELETE ON uses
     WHEN NOT EXISTS (SELECT 1 FROM uses WHERE digest = old.digest)
-    BEGIN DELETE FROM chunks WHERE digest = old.digest; END
-"""
+    BEGIN DELETE FROM chunks WHERE digest = old.digest; END"""
+_TABLES = _SCRIPT.split(";\n")
+
+# Copies of the two indexes that look-ups use; see catalog.py. Release 1 lacks them, but SQLite keeps them up
+# to date whoever writes, so they need no new schema version.
+_SECOND_INDEXES = [
+    "CREATE INDEX entries_second ON entries (key, version)",
+    "CREATE INDEX labels_second ON labels (kind, name)",
+]
 
 
 def is_blank(connection: sqlite3.Connection, path: object) -> bool:
@@ -43,6 +51,8 @@ def is_blank(connection: sqlite3.Connection, path: object) -> bool:
         raise FormatError(
             f"{path} has schema version {version}, but this graphser reads {VERSION}. Upgrade graphser."
         )
+    if not _statements(connection).issuperset(_TABLES):
+        raise FormatError(f"{path} is damaged: its tables are not a repository's. Get an undamaged copy.")
     return False
 
 
@@ -52,7 +62,26 @@ def create(connection: sqlite3.Connection, path: object) -> None:
     with connection:
         connection.execute("BEGIN IMMEDIATE")
         if is_blank(connection, path):  # another process may have been quicker
-            for statement in _TABLES.split(";\n"):
+            for statement in _TABLES + _SECOND_INDEXES:
                 connection.execute(statement)
             connection.execute(f"PRAGMA application_id = {APPLICATION}")
             connection.execute(f"PRAGMA user_version = {VERSION}")
+
+
+def has_second_indexes(connection: sqlite3.Connection) -> bool:
+    return _statements(connection).issuperset(_SECOND_INDEXES)
+
+
+def upgrade(connection: sqlite3.Connection) -> None:
+    """Add the indexes that a file of release 1 lacks, within the caller's transaction.
+
+    They are made from the tables and not from the first indexes, so damage to either is still found.
+    """
+    present = _statements(connection)
+    for statement in _SECOND_INDEXES:
+        if statement not in present:
+            connection.execute(statement)
+
+
+def _statements(connection: sqlite3.Connection) -> set[str | None]:
+    return {statement for (statement,) in connection.execute("SELECT sql FROM sqlite_master")}

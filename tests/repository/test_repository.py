@@ -1,21 +1,23 @@
 import concurrent.futures
-import contextlib
 import math
 import multiprocessing
 import os
 import pickle
 import signal
 import sqlite3
+from pathlib import PureWindowsPath
 
 import pytest
 import torch
 import zoo
 from gpytorch import kernels as K
+from repository_flips import sql
 from torch import nn
 
 import graphser
 from graphser import FormatError, GraphserError, Repository
 from graphser.repository import chunks
+from graphser.repository.database import file_uri
 
 fork = multiprocessing.get_context("fork")
 
@@ -38,11 +40,6 @@ def size(path):
 def same(first, second):
     a, b = first.state_dict(), second.state_dict()
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
-
-
-def sql(path, statement):
-    with contextlib.closing(sqlite3.connect(path)) as connection, connection:
-        return connection.execute(statement).fetchall()
 
 
 def test_it_is_a_mapping(path):
@@ -270,6 +267,29 @@ def test_mistakes_in_a_look_up_get_a_plain_message(tmp_path):
             repo.load("net", version=4)
         with pytest.raises(graphser.GraphserError, match="metadata is a dict"):
             repo.find(metadata="rmse")
+
+
+def test_bad_arguments_raise_our_errors_of_pythons_types(repo):
+    repo["a"] = nn.ReLU()
+    for kind, mistake in [
+        (ValueError, lambda: Repository("a\0b")),
+        (TypeError, lambda: Repository(None)),
+        (TypeError, lambda: repo.find(sort_by=["rmse", "loss"])),
+    ]:
+        with pytest.raises(kind) as caught:
+            mistake()
+        assert isinstance(caught.value, GraphserError)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="there these are real places")
+@pytest.mark.parametrize(
+    "name", [r"\\server\share\r.db", r"\\wsl$\Ubuntu\r.db", r"\\?\UNC\server\share\r.db", r"C:\é #%41\r.db"]
+)
+def test_a_windows_path_reaches_the_system_as_it_is(tmp_path, monkeypatch, name):
+    """Here a backslash is an ordinary character, so the file that appears shows what SQLite asked for."""
+    monkeypatch.chdir(tmp_path)
+    sqlite3.connect(f"{file_uri(PureWindowsPath(name))}?mode=rwc", uri=True).close()
+    assert os.listdir() == [name]
 
 
 def test_an_entry_is_a_source_for_load_into_also_after_closing(tmp_path):
