@@ -4,7 +4,6 @@ import argparse
 import ast
 import contextlib
 import importlib
-import io
 import os
 import pkgutil
 import shlex
@@ -15,6 +14,7 @@ from collections.abc import Sequence
 from graphser import __version__
 from graphser._terminal import printable
 from graphser.cli import commands
+from graphser.cli.commands import _output
 from graphser.errors import GraphserError
 
 
@@ -26,9 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for found in pkgutil.iter_modules(commands.__path__):
         if not found.name.startswith("_"):
             importlib.import_module(f"graphser.cli.commands.{found.name}").add_parser(subparsers)
+    _output.escape_what_cannot_be_encoded()
     args = parser.parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")  # a formula's × must not stop an ASCII terminal
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *rest, **more: _report("warning", message)

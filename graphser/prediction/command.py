@@ -1,7 +1,6 @@
 """`graphser predict`: find the model and its encoders in a file, read the input, write the result."""
 
 import argparse
-import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,8 @@ from graphser.prediction.tables import read_table
 _LABEL_KEYS = ("labels", "label_encoder", "classes", "class_names", "id2label")
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> str:
+    """Predict, and return what is to be printed: the result as CSV, unless it went to a file."""
     _check_paths(args)
     graph = api.inspect(args.file)
     keys = _choose_entries(graph, args)
@@ -32,13 +32,15 @@ def run(args: argparse.Namespace) -> None:
     try:
         inputs = _encode(found["encoder"], rows) if "encoder" in found else rows
         result = predict(found["model"], inputs, batch_size=args.batch_size, output=output, labels=labels)
+    except GraphserError:  # it has its own remedy, and may be one of the types below too
+        raise
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError, AssertionError) as error:
         cause = "\n".join([str(error), *getattr(error, "__notes__", [])])
         raise GraphserError(
             f"The model failed on input of shape {rows.shape}: {cause}\n"
             "Check that the input has the columns that the model was trained on (see --columns, --encoder)."
         ) from error
-    _write(result, args.target, output, len(rows), labels)
+    return _write(result, args.target, output, len(rows), labels)
 
 
 def _check_paths(args: argparse.Namespace) -> None:
@@ -119,7 +121,7 @@ def _encode(encoder: Any, rows: np.ndarray) -> Any:
         return getattr(encoder, "transform", encoder)(values)
 
 
-def _write(result: Any, target: Path | None, output: str, count: int, labels: Any) -> None:
+def _write(result: Any, target: Path | None, output: str, count: int, labels: Any) -> str:
     name = {"raw": "output", "probabilities": "probability", "labels": "label"}[output]
     if target and target.suffix.lower() == ".npy":
         content = files.as_npy(result, name)
@@ -128,8 +130,8 @@ def _write(result: Any, target: Path | None, output: str, count: int, labels: An
         named = output == "probabilities" and isinstance(classes, list | tuple | np.ndarray)
         rows = files.as_rows(result, name, count, classes if named else None)
         if target is None:
-            sys.stdout.write(files.as_csv([list(map(printable, row)) for row in rows]))
-            return
-        content = files.as_csv(rows).encode()
+            return files.as_csv([list(map(printable, row)) for row in rows])
+        content = files.as_csv(rows).encode(errors="backslashreplace")
     with replacing_file(str(target), durable=True) as file:
         file.write(content)
+    return ""

@@ -1,8 +1,8 @@
 """The `predict` command's .npy files, and its results as a table."""
 
-import csv
 import dataclasses
 import io
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,11 @@ from typing import Any
 import numpy as np
 
 from graphser.errors import GraphserError
+
+# What a spreadsheet would evaluate. Apostrophes before it count too, so that no two texts are written alike.
+_FORMULA = re.compile(r"['\s]*[-=+@＝＋－＠\t\r]")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')  # some spreadsheets also split a line at a semicolon or a tab
 
 
 def read_npy(path: Path) -> np.ndarray:
@@ -44,14 +49,30 @@ def as_rows(result: Any, name: str, rows: int, classes: Sequence[Any] | None) ->
             header += map(str, classes)
         else:
             header += [title] if len(places) == 1 else ["_".join(map(str, [title, *at])) for at in places]
-        blocks.append(array.reshape(rows, len(places)).astype(str))
-    return [header, *np.hstack(blocks).tolist()]
+        blocks.append(_as_cells(array.reshape(rows, len(places))))
+    return [list(map(_as_cell, header)), *np.hstack(blocks).tolist()]
 
 
 def as_csv(rows: list[list[str]]) -> str:
-    buffer = io.StringIO()
-    csv.writer(buffer, lineterminator="\n").writerows(rows)
-    return buffer.getvalue()
+    """Join cells into lines. Under Python 3.11, `csv.writer` would leave a carriage return unquoted."""
+    return "".join(",".join(map(_quoted, row)) + "\n" for row in rows)
+
+
+def _quoted(cell: str) -> str:
+    if cell.strip() and not _NEEDS_QUOTES.search(cell):  # a blank cell alone would be an empty line
+        return cell
+    return '"' + cell.replace('"', '""') + '"'
+
+
+def _as_cells(array: np.ndarray) -> np.ndarray:
+    if np.issubdtype(array.dtype, np.number):
+        return array.astype(str)
+    return np.vectorize(_as_cell, otypes=[object])(array.astype(str))
+
+
+def _as_cell(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would take for a formula."""
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 def _named(result: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:

@@ -1,3 +1,4 @@
+import csv
 import io
 
 import numpy as np
@@ -122,6 +123,47 @@ def test_labels_come_from_the_file_and_the_rest_needs_no_trust(run):
 
 def test_labels_cannot_steer_the_terminal(run):
     assert run({"model": nn.Identity(), "labels": ["\x1b[2J", "b"]}, "1.0,0.0\n")[1] == "label\n\\x1b[2J\n"
+
+
+WRITTEN_AS = {
+    "=1+1": "'=1+1",
+    "+A1": "'+A1",
+    "-2+3": "'-2+3",
+    "@SUM(A1)": "'@SUM(A1)",
+    " =1": "' =1",
+    "\t1": "'\t1",
+    "\r=1": "'\r=1",
+    "'=1+1": "''=1+1",
+    **{text: text for text in ["a\rb", "a\r\nb", 'a,"b"', "a;=1", "", "'tis", "-1", "+2.5e-3", "a=b", "核"]},
+}
+
+
+def written_rows():
+    with open("out.csv", newline="", encoding="utf-8") as file:
+        return list(csv.reader(file))
+
+
+def test_labels_stay_text_in_cells_and_in_the_header(run, tmp_path):
+    saved, x = {"model": nn.Identity(), "labels": list(WRITTEN_AS)}, np.eye(len(WRITTEN_AS))
+    run(saved, x, "-o", "out.csv")
+    assert written_rows() == [["label"], *([cell] for cell in WRITTEN_AS.values())]
+    assert b'\n"a;=1"\n' in (tmp_path / "out.csv").read_bytes()
+    assert run(saved, x)[1].startswith("label\n'=1+1\n'+A1\n")
+    run(saved, x, "-o", "out.csv", "--output", "probabilities")
+    assert written_rows()[0] == list(WRITTEN_AS.values())
+    run(saved, x, "-o", "out.npy")
+    assert np.load("out.npy").tolist() == list(WRITTEN_AS)
+
+
+class NamesItsResult(nn.Module):
+    def forward(self, x):
+        return {"=x": x}
+
+
+def test_numbers_stay_numbers_under_a_name_that_stays_text(run):
+    run(NamesItsResult(), np.array([-1.5, -1e-30, -np.inf]), "-o", "out.csv", "--trust", __name__)
+    assert written_rows() == [["'=x"], ["-1.5"], ["-1e-30"], ["-inf"]]
+    assert run({"model": nn.Identity(), "labels": [-1, 1]}, np.eye(2))[1] == "label\n-1\n1\n"
 
 
 def test_several_models_need_a_choice(run):

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from graphser import api
-from graphser.cli.commands import _options
+from graphser.cli.commands import _options, _output
 
 
 def add_parser(subparsers: Any) -> None:
@@ -22,4 +22,4 @@ def run(args: argparse.Namespace) -> None:
 
     loads = args.trust or args.only is not None
     source = api.load(args.file, trust=_options.trusted(args), only=args.only) if loads else args.file
-    print(to_python(source), end="")
+    _output.print_data(to_python(source))

@@ -10,6 +10,7 @@ from typing import Any
 
 from graphser._core import loans_of
 from graphser._terminal import printable
+from graphser.cli.commands import _output
 from graphser.graph import Graph, Name, NodePointer, ParamPointer, Term
 from graphser.graph.parts import entries
 from graphser.graph.terms import ATOMS
@@ -19,6 +20,9 @@ from graphser.views import summary
 
 Line = list[tuple[str, str]]  # pieces of text, each with its style
 _MOST_BYTES = 100
+# What stands before a child and before the lines under it: for a child in the middle, and for the last.
+_BRANCHES = ("├── ", "│   "), ("└── ", "    ")
+_ASCII_BRANCHES = ("|-- ", "|   "), ("`-- ", "    ")
 
 
 def add_parser(subparsers: Any) -> None:
@@ -69,9 +73,7 @@ def _show(graph: Graph, as_json: bool) -> None:
 def _print(lines: list[Line]) -> None:
     lines = [[(printable(text), style) for text, style in line] for line in lines]
     if not sys.stdout.isatty():
-        text = "\n".join("".join(text for text, _ in line) for line in lines)
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        print("\n".join("".join(text for text, _ in line) for line in lines))
         return
     from rich.console import Console
     from rich.text import Text
@@ -80,6 +82,7 @@ def _print(lines: list[Line]) -> None:
 
 
 def _tree(graph: Graph) -> Iterator[Line]:
+    middle, last = _BRANCHES if _output.can_print("├└─│") else _ASCII_BRANCHES
     shown: set[str] = set()
     for top in graph.nodes:
         pending = [] if top in shown else [(top, top, "", "")]
@@ -93,7 +96,7 @@ def _tree(graph: Graph) -> Iterator[Line]:
             yield head + _describe(graph, name)
             children = [(key, term) for key, term in graph.nodes[name].children.items() if term is not None]
             for number, (key, term) in enumerate(reversed(children)):
-                twig, stem = ("├── ", "│   ") if number else ("└── ", "    ")
+                twig, stem = middle if number else last
                 pending.append((term.target_id, key, indent + twig, indent + stem))
     for key, term in entries(graph).items():
         if type(term) is not NodePointer:

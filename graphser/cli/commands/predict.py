@@ -4,6 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from graphser.cli.commands import _output
+
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser("predict", help="run a saved model on the rows of a .npy or .csv file")
@@ -34,4 +36,4 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     from graphser.prediction import command
 
-    command.run(args)
+    _output.print_data(command.run(args))
