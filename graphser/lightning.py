@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+from collections.abc import Iterable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,8 +22,9 @@ from graphser._core import (
     wait_for_saves,
     without_credentials,
 )
+from graphser._terminal import warn
 from graphser.background import save_async
-from graphser.errors import GraphserError, SaveError
+from graphser.errors import GraphserError, InvalidTypeError, SaveError
 from graphser.graph import Graph
 from graphser.graph.parts import entries
 from graphser.options import Patterns, Trust
@@ -66,6 +68,9 @@ class GraphserCheckpoints(*_callback_classes()):  # type: ignore[misc]
         skip: The names of attributes to leave out, such as "model.lock", or globs.
         storage_options: Settings for the file system of a URL, such as credentials.
 
+    Raises:
+        GraphserError: `skip` is neither a name nor several. The error is a `TypeError` too.
+
     Example:
         >>> Trainer(callbacks=[GraphserCheckpoints(), ModelCheckpoint("runs", save_last=True)]).fit(module)
         >>> module = graphser.load("runs/last.ckpt", only="model", trust=[LitNet])
@@ -74,9 +79,12 @@ class GraphserCheckpoints(*_callback_classes()):  # type: ignore[misc]
     def __init__(
         self, *, trust: Trust = (), skip: Patterns = (), storage_options: dict[str, Any] | None = None
     ) -> None:
+        if not isinstance(skip, Iterable):
+            raise InvalidTypeError(f"skip takes the paths of attributes, such as 'model.lock', not {skip!r}.")
         self._trust: list[Any] = list(trust) if isinstance(trust, list | tuple | set | frozenset) else [trust]
         self._skip = [skip] if isinstance(skip, str) else list(skip)
         self._storage_options = storage_options
+        self._has_checked_module = False
 
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         """Replace the Trainer's `CheckpointIO` by one that uses graphser files.
@@ -105,6 +113,30 @@ class GraphserCheckpoints(*_callback_classes()):  # type: ignore[misc]
                 "GraphserCheckpoints; for FSDP2 and DTensor models, call graphser.distributed.save."
             )
         strategy.checkpoint_io = _Files(self, pl_module, strategy.checkpoint_io)
+        self._has_checked_module = False
+
+    def on_train_epoch_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        """Check, before a run's first step, that the module can be stored. Nothing is written.
+
+        It is this hook and no earlier one, so that what the module makes in `on_train_start` is seen.
+
+        Args:
+            trainer: The Trainer. If it has no checkpoint callback, a failed check is only a warning.
+            pl_module: The module to check.
+
+        Raises:
+            SaveError: An attribute of the module cannot be stored, and `skip` does not name it.
+        """
+        if self._has_checked_module or not trainer.is_global_zero:
+            return
+        self._has_checked_module = True
+        try:
+            Walker(skip=self._skip).walk({_MODEL: pl_module})
+        except SaveError as error:
+            if error.paths and trainer.checkpoint_callbacks:
+                raise
+            # The run may write no checkpoint, or `skip` may name something that is yet to come.
+            warn("A checkpoint of the module as it is now would fail.", *str(error).splitlines())
 
     def on_save_checkpoint(
         self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, Any]

@@ -1,6 +1,7 @@
 """Lightning trains, checkpoints and resumes through graphser files."""
 
 import copy
+import json
 import os
 import pickle
 import threading
@@ -14,6 +15,7 @@ import torch
 import torchmetrics
 from helpers import assert_same, python, roundtrip
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning_models import LOADER, QUIET, FitsGP, Regression, Steps, X, fit_gp, network
@@ -127,6 +129,76 @@ def test_skip_and_trust(tmp_path):
         fit(tmp_path, 2, Particular(), resume="last")
     ours = GraphserCheckpoints(skip=["model.lock"], trust=Note)
     assert fit(tmp_path, 2, Particular(), resume="last", ours=ours).trainer.global_step == 4
+
+
+class LocksLater(Regression):
+    def __init__(self, hook):
+        super().__init__()
+        self.hook = hook
+
+    def on_train_start(self):
+        if self.hook == "on_train_start":
+            self.lock = threading.Lock()
+
+    def on_train_batch_start(self, batch, index):
+        self.lock = threading.Lock()
+
+
+def test_an_unsavable_attribute_stops_each_run_before_its_first_step(tmp_path):
+    ours = GraphserCheckpoints()
+    fit(tmp_path / "first", 1, ours=ours)
+    for module in (Particular(), LocksLater("on_train_start")):
+        with pytest.raises(graphser.SaveError, match="model.lock"):
+            fit(tmp_path / "second", 1, module, ours=ours)
+        assert module.trainer.global_step == 0
+
+
+def test_the_check_only_warns_if_the_run_may_yet_succeed(tmp_path):
+    with pytest.warns(UserWarning, match="matches no attribute"):
+        fit(tmp_path, 1, LocksLater("on_train_batch_start"), ours=GraphserCheckpoints(skip="model.lock"))
+    assert (tmp_path / "last.ckpt").exists()
+    callbacks = [GraphserCheckpoints()]
+    trainer = lightning.Trainer(callbacks=callbacks, enable_checkpointing=False, max_epochs=2, **QUIET)
+    with pytest.warns(UserWarning, match="model.lock") as caught:
+        trainer.fit(Particular(), LOADER)
+    assert sum("model.lock" in str(warning.message) for warning in caught) == 1
+    assert trainer.global_step == 4
+
+
+def test_a_skip_that_is_no_name_is_refused():
+    with pytest.raises(TypeError, match="skip takes") as caught:
+        GraphserCheckpoints(skip=5)
+    assert isinstance(caught.value, graphser.GraphserError)
+
+
+class WithData(Regression):
+    def __init__(self, width: int = 4):
+        super().__init__(width)
+
+    def train_dataloader(self):
+        return LOADER
+
+
+@pytest.mark.filterwarnings("ignore:LightningCLI's args")
+@pytest.mark.parametrize("checkpoint", ["last", "file://runs/last.ckpt"])
+def test_lightning_cli_resumes(tmp_path, monkeypatch, checkpoint):
+    pytest.importorskip("jsonargparse")
+    monkeypatch.chdir(tmp_path)
+    callbacks = [
+        {"class_path": "graphser.lightning.GraphserCheckpoints"},
+        {"class_path": "ModelCheckpoint", "init_args": {"dirpath": "runs", "save_last": True}},
+    ]
+    config = {"model": {"width": 3}, "trainer": {"callbacks": callbacks, **QUIET}}
+    (tmp_path / "run.yaml").write_text(json.dumps(config))
+
+    def run(*flags):
+        args = ["fit", "--config=run.yaml", *flags]
+        return LightningCLI(WithData, args=args, seed_everything_default=False, save_config_callback=None)
+
+    run("--trainer.max_epochs=1")
+    resumed = run("--trainer.max_epochs=2", f"--ckpt_path={checkpoint}")
+    assert resumed.trainer.ckpt_path.endswith("last.ckpt")
+    assert_same_weights(resumed.model, fit(tmp_path / "unbroken", 2, Regression(3)))
 
 
 def test_other_files_and_strategies_are_refused(tmp_path):
