@@ -86,7 +86,7 @@ class Database:
 
     def shrink(self) -> None:
         """Empty the write-ahead log into the file. If others are busy with it, that happens later."""
-        with self._lock, contextlib.suppress(sqlite3.OperationalError):
+        with self._lock, self._translated(SaveError), contextlib.suppress(sqlite3.OperationalError):
             self._connected().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import random
 import shutil
+import sqlite3
 from pathlib import Path
 
 import fsspec
@@ -84,6 +85,17 @@ def test_damage_to_the_schema_is_detected(path, word, flipped):
     path.write_bytes(path.read_bytes().replace(word, flipped, 1))
     with pytest.raises(FormatError, match="damaged"):
         Repository(path)
+
+
+def test_a_failure_to_empty_the_log_is_our_error(path):
+    def fail_checkpoints(action, name, *rest):
+        return sqlite3.SQLITE_DENY if name == "wal_checkpoint" else sqlite3.SQLITE_OK
+
+    with Repository(path) as repo:
+        repo["a"] = {}
+        repo._database._connected().set_authorizer(fail_checkpoints)
+        with pytest.raises(graphser.GraphserError):
+            del repo["a"]
 
 
 @both_releases

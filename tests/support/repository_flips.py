@@ -68,6 +68,10 @@ def answers(repo):
     return {name: attempt(question) for name, question in questions.items()}
 
 
+def agrees(found, expected):
+    return all(answer is REFUSED or answer == expected[name] for name, answer in found.items())
+
+
 def attempt(action, refusals=FormatError):
     try:
         return action()
@@ -112,13 +116,11 @@ class Campaign:
                     break
                 done += 1
             after = answers(repo)
-        for moment, found, expected in [
-            ("", before, self.expected[0]),
-            (" later", after, self.expected[done]),
-        ]:
-            for name, answer in found.items():
-                if answer is not REFUSED and answer != expected[name]:
-                    return f"wrong{moment}: {name}"
+        if not agrees(before, self.expected[0]):
+            return "wrong"
+        # A change that met damage may have been stored all the same.
+        if not any(agrees(after, expected) for expected in self.expected[done : done + 2]):
+            return "wrong after a change"
         if is_reported:
             return "detected"
         return "missed by verify" if REFUSED in before.values() else "harmless"
