@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import itertools
 import mmap
 import os
@@ -77,7 +78,7 @@ def save_async(
     if isinstance(base, str | os.PathLike):
         base = absolute_location(base)
         wait_for_saves(base)
-    options = dict(storage_options or {})
+    options = copy.copy(storage_options)
 
     def write() -> None:
         # The snapshot is handed over, so that its memory is free when the Future is done.

@@ -17,6 +17,7 @@ import torch
 from graphser import api
 from graphser._core import (
     FileKind,
+    InvalidTargetError,
     absolute_location,
     collector_paused,
     graph_to_save,
@@ -24,6 +25,7 @@ from graphser._core import (
     kind_of_file,
     open_file,
     open_graph,
+    require_valid_path,
     save_in_order,
     store_graph,
     unfinished_files,
@@ -32,7 +34,7 @@ from graphser._core import (
 )
 from graphser._terminal import warn
 from graphser.background import snapshot
-from graphser.errors import FormatError, GraphserError, SaveError
+from graphser.errors import FormatError, GraphserError, InvalidTypeError, SaveError
 from graphser.graph import Graph
 from graphser.options import LoadOptions, Patterns
 
@@ -81,6 +83,9 @@ class Checkpoints:
             raise GraphserError(f"keep must be a whole number from 1 up, or None for all, not {keep!r}.")
         if mode not in ("min", "max"):
             raise GraphserError(f'mode must be "min" or "max", not {mode!r}.')
+        if not isinstance(folder, str | os.PathLike):
+            raise InvalidTypeError(f"Checkpoints needs the path of a folder, not {folder!r}.")
+        require_valid_path(folder, InvalidTargetError)
         location = absolute_location(folder)
         if is_url(location):
             raise GraphserError("Checkpoints needs a local folder. To write to a URL, use graphser.save.")

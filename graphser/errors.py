@@ -11,7 +11,8 @@ class GraphserError(Exception):
 
     def __str__(self) -> str:
         """Spell out control characters: a message may quote a file, and must not steer the terminal."""
-        return "\n".join(map(printable, super().__str__().split("\n")))
+        # Not through `super`, since a subclass may be a KeyError too, which puts its message in quotes.
+        return "\n".join(map(printable, Exception.__str__(self).split("\n")))
 
 
 class SaveError(GraphserError):
@@ -66,6 +67,14 @@ class InvalidValueError(GraphserError, ValueError):
 
 class InvalidTypeError(GraphserError, TypeError):
     """An argument is of a type that cannot be used."""
+
+
+class MissingKey(GraphserError, KeyError):
+    """There is no such key, version or name."""
+
+
+class MissingIndex(GraphserError, IndexError):
+    """There is no such position."""
 
 
 class Unstorable(Exception):

@@ -19,7 +19,7 @@ from graphser._core import (
     set_call,
     watching,
 )
-from graphser.errors import GraphserError, suggest
+from graphser.errors import GraphserError, InvalidTypeError, MissingIndex, MissingKey, suggest
 from graphser.graph import Graph, NodeDescriptor, NodePointer, Term
 from graphser.graph.graph import pointees
 from graphser.graph.parts import entries
@@ -87,11 +87,18 @@ class GraphManager:
             IndexError: No node has this position.
         """
         nodes = self.nodes
-        if not isinstance(key, str):
+        if isinstance(key, str):
+            if key not in nodes:
+                raise MissingKey(f"There is no node {key!r}. {suggest(key, nodes)}")
+            return nodes[key]
+        try:
             return list(nodes.values())[key]
-        if key not in nodes:
-            raise KeyError(f"There is no node {key!r}. {suggest(key, nodes)}")
-        return nodes[key]
+        except IndexError as error:
+            raise MissingIndex(
+                f"There is no node at position {key}, but only {len(nodes)} in all."
+            ) from error
+        except TypeError as error:
+            raise InvalidTypeError(f"A node goes by its name or its position, not by {key!r}.") from error
 
     @property
     def nodes(self) -> dict[str, nn.Module]:

@@ -94,3 +94,23 @@ def test_the_core_exports_what_it_tells_type_checkers():
         alias.name: node.module for node in imports if node.module != "typing" for alias in node.names
     }
     assert declared == {name: f"graphser._core.{home}" for name, home in _core._HOME_OF.items()}
+
+
+@pytest.mark.parametrize(
+    ("call", "kind"),
+    [
+        (lambda: graphser.save(nn.ReLU(), "\ud800"), ValueError),
+        (lambda: graphser.load("\ud800"), ValueError),
+        (lambda: graphser.state_dict("x" * 5000), graphser.FormatError),
+        (lambda: graphser.Repository("x" * 5000), graphser.FormatError),
+        (lambda: graphser.Checkpoints("a\0b"), ValueError),
+        (lambda: graphser.Checkpoints(None), TypeError),
+        (lambda: graphser.GraphManager()["fc"], KeyError),
+        (lambda: graphser.GraphManager()[0], IndexError),
+        (lambda: graphser.GraphManager()[None], TypeError),
+    ],
+)
+def test_bad_input_gets_an_error_of_graphser_that_keeps_its_type(call, kind):
+    with pytest.raises(graphser.GraphserError) as caught:
+        call()
+    assert isinstance(caught.value, kind) and not str(caught.value).startswith("'")

@@ -57,7 +57,12 @@ if TYPE_CHECKING:
         own_tensors,
         undoing_member_changes,
     )
-    from graphser._core.storage.addresses import absolute_location, beside
+    from graphser._core.storage.addresses import (
+        InvalidTargetError,
+        absolute_location,
+        beside,
+        require_valid_path,
+    )
     from graphser._core.storage.atomic import replacing_file, sync_folder, unfinished_files
     from graphser._core.storage.bases import loans_of
     from graphser._core.storage.foreign import FileKind, kind_of_file
@@ -133,7 +138,7 @@ _EXPORTS = {
         "own_tensors",
         "undoing_member_changes",
     ],
-    "storage.addresses": ["absolute_location", "beside"],
+    "storage.addresses": ["InvalidTargetError", "absolute_location", "beside", "require_valid_path"],
     "storage.atomic": ["replacing_file", "sync_folder", "unfinished_files"],
     "storage.bases": ["loans_of"],
     "storage.foreign": ["FileKind", "kind_of_file"],

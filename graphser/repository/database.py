@@ -31,9 +31,9 @@ class Database:
         self._connection: sqlite3.Connection | None = None
         self._closed = False
         self._matching: dict[str, bool] = {}
-        if not path.exists() and not create:
+        if not os.path.exists(path) and not create:
             raise FormatError(f"There is no repository at {path}. Check the path.")
-        if path.is_dir() or not path.parent.is_dir():
+        if os.path.isdir(path) or not os.path.isdir(path.parent):
             raise FormatError(f"{path} is a folder, or lies in none. Name a file in a folder that exists.")
         with _forking:
             _open.add(self)
@@ -124,6 +124,7 @@ class Database:
             connection.execute("PRAGMA cell_size_check = ON")
             connection.execute("PRAGMA foreign_keys = ON")
             connection.execute("PRAGMA synchronous = FULL")
+            connection.execute("PRAGMA fullfsync = ON")  # on macOS, or a flush ends in the drive's cache
             connection.execute("PRAGMA query_only = ON" if self.readonly else "PRAGMA query_only = OFF")
             if schema.is_blank(connection, self.path):
                 if not create:

@@ -13,7 +13,7 @@ import xxhash
 
 from graphser._core import pack_graph, unpack_graph
 from graphser.description.processes import graph_formula
-from graphser.errors import GraphserError
+from graphser.errors import GraphserError, MissingKey
 from graphser.graph import Graph
 from graphser.repository import catalog, chunks
 from graphser.repository.database import Database
@@ -37,13 +37,6 @@ class Entry:
         if self._path is None:
             raise GraphserError("This entry belongs to no repository. Get one from versions or find.")
         return read(Database(self._path, readonly=True, create=False), self.key, self.version)
-
-
-class MissingKey(GraphserError, KeyError):
-    """The repository has no such key or version."""
-
-    def __str__(self) -> str:
-        return str(GraphserError(*self.args))  # KeyError's would put the message in quotes
 
 
 def write(database: Database, key: str, graph: Graph, tags: list[str]) -> None:

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from graphser import api
-from graphser.errors import GraphserError, InvalidTypeError, InvalidValueError, SaveError
+from graphser.errors import GraphserError, InvalidTypeError, InvalidValueError, MissingKey, SaveError
 from graphser.graph import Graph
 from graphser.graph.metadata import plain_metadata
 from graphser.options import OptionsWithoutTrust, Patterns, Trust
 from graphser.repository import catalog, entries, finding
 from graphser.repository.database import Database
-from graphser.repository.entries import Entry, MissingKey
+from graphser.repository.entries import Entry
 
 
 class Repository(MutableMapping[str, Any]):

@@ -81,7 +81,7 @@ def _file_in(source: Location) -> Location:
         return source
     location = absolute_location(source)
     folder = Path(location)
-    if is_url(location) or not folder.is_dir() or (folder / "graph.gser").exists():
+    if is_url(location) or not os.path.isdir(folder) or (folder / "graph.gser").exists():
         return source
     for glob in _FOLDER_GLOBS:
         files = sorted(path for path in folder.glob(glob) if not path.name.startswith("."))

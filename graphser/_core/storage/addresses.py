@@ -15,9 +15,15 @@ class InvalidSourceError(FormatError, InvalidValueError):
 
 
 def require_valid_path(location: object, kind: type[InvalidValueError]) -> None:
-    """Refuse a path with a NUL. URLs and open files pass."""
+    """Refuse a path with a character that no file's name can have. URLs and open files pass."""
     path = remote.local_path(location)
-    if isinstance(path, str | os.PathLike) and not remote.is_url(path) and "\0" in os.fsdecode(path):
+    if not isinstance(path, str | os.PathLike) or remote.is_url(path):
+        return
+    try:
+        encoded = os.fsencode(path)
+    except UnicodeEncodeError as error:
+        raise kind(f"The path {os.fsdecode(path)!r} cannot be encoded for this system. Rename it.") from error
+    if b"\0" in encoded:
         raise kind(f"The path {os.fsdecode(path)!r} has a NUL character, which no file's can. Remove it.")
 
 
