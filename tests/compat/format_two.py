@@ -59,6 +59,23 @@ def layers():
     return filled(nn.ModuleList([aliased, Opaque(2, 2), mixed, traced, quantized]))
 
 
+def packed():
+    """A layer for each function that packs weights, with its input."""
+    quantization = torch.ao.quantization
+    convolution = torch.ao.nn.quantized.dynamic.Conv1d(2, 2, 2, stride=2, padding=1)
+    convolution.set_weight_bias(torch.quantize_per_tensor(ramp(2, 2, 2), 0.125, 0, torch.qint8), ramp(2))
+    embedding = quantization.quantize_dynamic(
+        filled(nn.Sequential(nn.Embedding(3, 2))),
+        {nn.Embedding: quantization.float_qparams_weight_only_qconfig},
+    )
+    cells = [
+        quantization.quantize_dynamic(filled(nn.Sequential(nn.GRU(2, 2))), dtype=dtype)
+        for dtype in (torch.qint8, torch.float16)
+    ]
+    inputs = [ramp(1, 2, 4), torch.tensor([2, 0]), ramp(3, 1, 2), ramp(3, 1, 2)]
+    return list(zip([convolution, embedding, *cells], inputs))
+
+
 def tensors():
     pieces = [ramp(2, 3), ramp(1, 3)]
     return [
@@ -71,6 +88,6 @@ def tensors():
 if __name__ == "__main__":
     import format_two as saved  # so that the files do not name __main__
 
-    for build in (saved.values, saved.layers, saved.tensors):
+    for build in (saved.values, saved.layers, saved.packed, saved.tensors):
         with open(FOLDER / f"{build.__name__}.gser", "xb") as file:
             graphser.save(build(), file)

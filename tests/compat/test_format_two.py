@@ -25,6 +25,12 @@ def test_layers():
     assert loaded[0].restored and loaded[0].table is loaded[0]._parameters and loaded[0].halve(4) == 2
 
 
+def test_packed_weights_need_no_trust():
+    loaded = graphser.load(format_two.FOLDER / "packed.gser")
+    for (got, x), (want, _) in zip(loaded, format_two.packed(), strict=True):
+        torch.testing.assert_close(got(x), want(x))
+
+
 def test_tensors():
     (*nested, quantized), (*expected, expected_quantized) = load("tensors"), format_two.tensors()
     for got, want in zip(nested, expected, strict=True):

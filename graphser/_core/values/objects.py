@@ -219,6 +219,8 @@ def _fill(decoder: Decoder, entry: ObjectEntry, obj: Any) -> None:
     # A trusted call may return what exists already, and what the whole process shares.
     if has_contents and isinstance(obj, type | types.FunctionType | types.ModuleType):
         raise FormatError("The file tries to change a class, a function or a module.")
+    if has_contents and entry.kind == "call" and isinstance(obj, torch.ScriptObject):
+        raise FormatError("The file tries to change packed weights, after they have been checked.")
     _add_items(obj, decoder.each(entry.items))
     for key, value in decoder.pairs(entry.pairs):
         obj[key] = value

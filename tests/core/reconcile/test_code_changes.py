@@ -238,7 +238,7 @@ def test_a_mere_change_of_version_changes_nothing(name, monkeypatch):
     monkeypatch.setattr(torch, "__version__", "99.0")
     monkeypatch.setattr(gpytorch, "__version__", "99.0")
     with warnings.catch_warnings(action="ignore"):
-        assert_same(graphser.loads(data, trust=["zoo", "torch.ao", "torch.ScriptObject"]), model)
+        assert_same(graphser.loads(data, trust="zoo"), model)
 
 
 def test_globals_that_a_constructor_passes_on_are_left_alone(install):

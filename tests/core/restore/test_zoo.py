@@ -10,7 +10,7 @@ from helpers import assert_same, run_code
 
 import graphser
 
-TRUST = ["zoo", "botorch", "transformers", "pyro", "torch.ao", "torch.ScriptObject"]
+TRUST = ["zoo", "botorch", "transformers", "pyro"]
 STORABLE = [name for name in zoo.CASES if name not in zoo.MAY_REFUSE]
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 

@@ -43,6 +43,9 @@ REVIEWED_CALLS = {
     *("types.SimpleNamespace", "torch.torch_version.TorchVersion"),
     *("datetime.date", "datetime.datetime", "datetime.time", "datetime.timedelta", "datetime.timezone"),
     "graphser.libraries.tokenizers.from_json",
+    *(f"graphser.libraries.torch.packing.pack_{kind}" for kind in ("linear", "convolution", "embedding")),
+    *("graphser.libraries.torch.packing.pack_cell", "graphser.libraries.torch.packing.pack_half_cell"),
+    "graphser.libraries.torch.quantized.make_qconfig",
     "torch.nn.utils.rnn.PackedSequence",
 }
 
@@ -164,6 +167,7 @@ STAY_OUT = """
     torch._C.TensorBase.apply_ numpy.load numpy.ndarray gpytorch.module.Module.initialize
     gpytorch.kernels.keops.rbf_kernel.RBFKernel gpytorch.module.Module.register_prior.<locals>.closure_new
     linear_operator.operators.keops_linear_operator.KeOpsLinearOperator
+    torch.ScriptObject torch.ao.nn.sparse.quantized.linear.LinearPackedParams
 """
 
 
