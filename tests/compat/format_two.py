@@ -64,6 +64,7 @@ def packed():
     quantization = torch.ao.quantization
     convolution = torch.ao.nn.quantized.dynamic.Conv1d(2, 2, 2, stride=2, padding=1)
     convolution.set_weight_bias(torch.quantize_per_tensor(ramp(2, 2, 2), 0.125, 0, torch.qint8), ramp(2))
+    convolution.qconfig = quantization.default_qconfig
     embedding = quantization.quantize_dynamic(
         filled(nn.Sequential(nn.Embedding(3, 2))),
         {nn.Embedding: quantization.float_qparams_weight_only_qconfig},

@@ -27,6 +27,7 @@ def test_layers():
 
 def test_packed_weights_need_no_trust():
     loaded = graphser.load(format_two.FOLDER / "packed.gser")
+    assert loaded[0][0].qconfig.weight().dtype is torch.qint8
     for (got, x), (want, _) in zip(loaded, format_two.packed(), strict=True):
         torch.testing.assert_close(got(x), want(x))
 
