@@ -46,6 +46,7 @@ __all__ = [
     "argument_value",
     "around_filling",
     "around_override",
+    "checks",
     "constants",
     "costs",
     "guards",
@@ -260,6 +261,15 @@ def guards(*classes: type) -> Callable[[Function], Function]:
     raise. Unless `result_is_kept`, the constructor runs only for its side effects.
     """
     return _decorator("guards", classes)
+
+
+def checks(*classes: type) -> Callable[[Function], Function]:
+    """Register `rule(instance)`, which says why no file may hold this instance, or returns None.
+
+    It is for stored values that the class looks up as attributes, or takes for its class. A save asks it of
+    the live instance. A load asks before any `on_load` rule runs, or a constructor is given the instance.
+    """
+    return _decorator("checks", classes)
 
 
 def costs(*classes: type) -> Callable[[Function], Function]:

@@ -81,7 +81,7 @@ if TYPE_CHECKING:
     from graphser._core.tensors.placement import Placement, placement
     from graphser._core.tensors.store import TensorStore
     from graphser._core.trust.resolver import NEVER, Resolver
-    from graphser._core.trust.table import CALLABLE_NAMES, TRUSTED_NAMES
+    from graphser._core.trust.table import CALLABLE_NAMES, TRUSTED_NAMES, is_stock_class
     from graphser._core.values.decoder import Decoder
     from graphser._core.values.functions import uncompiled
     from graphser._core.values.inner_functions import FoundCode, find_code, identify_inner_function
@@ -158,7 +158,7 @@ _EXPORTS = {
     "tensors.placement": ["Placement", "placement"],
     "tensors.store": ["TensorStore"],
     "trust.resolver": ["NEVER", "Resolver"],
-    "trust.table": ["CALLABLE_NAMES", "TRUSTED_NAMES"],
+    "trust.table": ["CALLABLE_NAMES", "TRUSTED_NAMES", "is_stock_class"],
     "values.decoder": ["Decoder"],
     "values.functions": ["uncompiled"],
     "values.inner_functions": ["FoundCode", "find_code", "identify_inner_function"],

@@ -44,6 +44,7 @@ class Rules:
     container: bool
     overrides: tuple[Callable[[type, Call, Mapping[str, Any]], Call | None], ...]
     guards: tuple[Callable[[Any, Call, bool], AbstractContextManager[None]], ...]
+    checks: tuple[Callable[[Any], str | None], ...]
     costs: tuple[Callable[[Any, Call], int], ...]
     reduce: Callable[[Any], tuple[Any, ...] | str] | None
     unwrap: tuple[Callable[[Any], Any], ...]
@@ -147,6 +148,7 @@ def _gather_rules(cls: type) -> Rules:
         container=stored_class in CONTAINERS,
         overrides=inherited("overrides"),
         guards=inherited("guards"),
+        checks=inherited("checks"),
         costs=inherited("costs"),
         reduce=own("reduce", cls),
         unwrap=inherited("unwrap"),

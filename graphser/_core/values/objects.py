@@ -17,6 +17,7 @@ from graphser._core.expansion import check_expansion_limit
 from graphser._core.names import global_name
 from graphser._core.registry import Rules, rules_for
 from graphser._core.state import slots_of, state_with_slots
+from graphser._core.trust.checks import check_to_save
 from graphser._core.values.attributes import (
     note_dunders,
     refuse_unsettable_state,
@@ -107,6 +108,7 @@ def _encode_global(encoder: Encoder, value: Any, qualname: str) -> Name:
 
 
 def _encode_object(encoder: Encoder, value: Any, reduction: Reduction) -> Entry:
+    check_to_save(value)
     if type(reduction.state) is dict:
         state = encoder.prepare(value, reduction.state)
         items_are_attributes = getattr(value, "__dict__", None) is value
