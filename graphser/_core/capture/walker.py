@@ -35,6 +35,7 @@ from graphser._core.state import (
     stored_state,
 )
 from graphser._core.tensors.layout import Layout
+from graphser._core.trust.checks import check_to_save
 from graphser._core.trust.table import TRUSTED_NAMES
 from graphser._core.values.attributes import refuse_dunders
 from graphser._core.values.containers import settle_weak
@@ -239,6 +240,7 @@ class Walker(Encoder):
 
     def _describe_state(self, name: str, obj: Any) -> NodeDescriptor:
         own_state = self._own_states.pop(name, None)
+        check_to_save(obj)
         state_kind, attributes, reduction = own_state or ("members", stored_state(obj), None)
         stored_class = rules_for(type(obj)).stored_class
         cls = self._class_name(stored_class) if reduction is None else self._name_of_nearest(stored_class)

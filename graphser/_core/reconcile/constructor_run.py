@@ -24,6 +24,7 @@ from graphser._core.restore.filling import fill
 from graphser._core.restore.plan import Plan
 from graphser._core.restore.recordings import saved_defaults
 from graphser._core.state import State, blank_state, modules_in, set_state, undoing_member_changes
+from graphser._core.trust.checks import check_loaded
 from graphser._core.values.decoder import Decoder
 from graphser.errors import GraphserError, RestoreError, Unresolved
 from graphser.graph import Graph, NodeDescriptor, NodePointer, ValueRef
@@ -134,6 +135,8 @@ class ConstructorRun:
             decoder = Decoder(decoder.graph, decoder.names, self._tensors, self._unbuilt_argument)
             self._with_unbuilt_arguments.add(name)
         call = Call(decoder.decode(node.args), decoder.decode(node.kwargs))
+        check_loaded(decoder.objects)
+        decoder.objects.clear()  # so that each is checked once
         if self.variant.todays_defaults:
             return call
         return Call(call.args, call.kwargs | self.changed_defaults(name))
@@ -289,6 +292,7 @@ class ConstructorRun:
         obj = self.modules[name] = self._instance(name)
         with contextlib.suppress(Unresolved):  # then the constructor that needs it fails in turn
             fill(obj, self.plan.class_of(name), self.plan.graph.nodes[name], self._decoder)
+            check_loaded([obj])
 
     def _stand_in(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Make a tensor in place of an argument that the file holds only the shape of."""

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from graphser._core.capture.describing import same_value
@@ -13,10 +13,9 @@ from graphser._core.restore.changed_names import note_changed_names
 from graphser._core.restore.construction import Construction
 from graphser._core.restore.recordings import restore_recordings
 from graphser._core.state import BLANK, hook_name, is_hook_table, join_path
+from graphser._core.trust.checks import check_loaded
 from graphser._core.trust.table import is_stock_class
 from graphser.errors import RestoreError
-
-_RULES_OF_EVERY_MODULE = rules_for(nn.Module).on_load
 
 
 class Restored(NamedTuple):
@@ -34,6 +33,8 @@ def finish(model: Assembly, made: Construction) -> Restored:
     plan = model.plan
     _set_properties(model, made)
     root = model.decoder.decode(plan.part.root)
+    check_loaded(model.instances[name] for name in plan.held)
+    check_loaded(model.decoder.objects)
     if model.decoder.hook_ids:
         _drop_hooks_registered_again(model)
     restore_recordings(model, made)
@@ -104,7 +105,7 @@ def _set_property(obj: Any, key: str, value: Any, path: str) -> None:
 def _run_on_load_rules(obj: Any) -> None:
     rules = rules_for(type(obj)).on_load
     # A class's own rules go through its attributes, which for a stock class any file may choose.
-    if rules and rules != _RULES_OF_EVERY_MODULE:
+    if rules:
         state = getattr(obj, "__dict__", {})
         nested = [state[key] for key in state.keys() - BLANK.keys() if not is_flat(state[key])]
         if nested and is_stock_class(type(obj)):

@@ -18,6 +18,7 @@ from torch.nn import Parameter
 from graphser._core.state import slots_of
 from graphser._core.tensors.memory import dtype_name, dtype_named
 from graphser._core.tensors.placement import Placement
+from graphser._core.trust.checks import check_to_save
 from graphser._core.values.attributes import (
     note_dunders,
     refuse_unsettable_state,
@@ -95,6 +96,7 @@ def encode_plain(encoder: Encoder, tensor: Tensor, flags: int = 0) -> Term | Non
 
 
 def _encode_unusual(encoder: Encoder, tensor: Tensor) -> Entry:
+    check_to_save(tensor)
     cls = type(tensor)
     with _as_plain_tensor():
         requires_grad = tensor.requires_grad
