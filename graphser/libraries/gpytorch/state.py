@@ -10,8 +10,10 @@ from gpytorch.mlls.kl_gaussian_added_loss_term import KLGaussianAddedLossTerm
 from gpytorch.utils.nearest_neighbors import NNUtil
 from gpytorch.utils.quadrature import GaussHermiteQuadrature1D
 
-from graphser.libraries.torch.state import require_tensor
-from graphser.rules import Call, costs, incidental, on_change, on_load, on_save
+from graphser._core import TABLES
+from graphser.graph.terms import is_dunder
+from graphser.libraries.torch.lookups import fault_in_tensor_name
+from graphser.rules import Call, checks, costs, incidental, on_change, on_load, on_save
 
 # An exact GP's `prediction_strategy` is more than a cache, so `prediction_strategies.py` sees to it.
 _EMPTIED = ("distance_module",)
@@ -24,6 +26,7 @@ _DROPPED = (
 )
 _CACHES = frozenset({*_EMPTIED, *_DROPPED})
 _RENEWED = InducingPointKernelAddedLossTerm, KLGaussianAddedLossTerm  # by each forward pass
+_BUFFERED = "_buffered_"  # GPyTorch's `BUFFERED_PREFIX`, which older releases lack
 
 
 @on_save(gpytorch.Module)
@@ -66,15 +69,33 @@ def register_priors_by_name(module: gpytorch.Module) -> None:
     if not (priors := vars(module).get("_priors")):
         return
     priors = vars(module)["_priors"] = dict(priors)  # nothing else in the file may get at the functions
-    for key, (prior, getter, setter) in priors.items():
-        by_name = isinstance(getter, str)
-        for name in [getter] if by_name else _looked_up_by(getter) + _looked_up_by(setter):
-            require_tensor(module, name, "A prior")
-        if by_name:  # on a spare module, because registering also replaces a child
+    for key, (prior, getter, _) in priors.items():
+        if isinstance(getter, str):  # on a spare module, because registering also replaces a child
             spare = gpytorch.Module()
             vars(spare).setdefault(getter, None)
             spare.register_prior("by name", prior, getter)
             priors[key] = spare._priors["by name"]
+
+
+@checks(gpytorch.Module)
+def check_priors_name_tensors(module: gpytorch.Module) -> str | None:
+    """A live prior has the name in its two functions, and a stored one in place of them."""
+    for _, getter, setter in dict(vars(module).get("_priors", {})).values():
+        for name in [getter] if isinstance(getter, str) else _looked_up_by(getter) + _looked_up_by(setter):
+            if fault := fault_in_tensor_name(module, name):
+                return f"a prior of it {fault}"
+    return None
+
+
+@checks(gpytorch.priors.Prior)
+def check_buffered_names(prior: gpytorch.priors.Prior) -> str | None:
+    """A prior copies its member `_buffered_NAME` to the attribute `NAME` of its base distribution."""
+    state = vars(prior)
+    for table in (state, *(state.get(key, ()) for key in TABLES)):
+        for name in table:
+            if _BUFFERED in name and is_dunder(name.replace(_BUFFERED, "")):
+                return f"its member {name!r} stands for a dunder attribute. Rename it"
+    return None
 
 
 @costs(GaussHermiteQuadrature1D)

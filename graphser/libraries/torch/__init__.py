@@ -3,6 +3,7 @@
 from graphser.libraries.torch import (
     calls,
     fx,
+    lookups,
     mixed_precision,
     optim,
     overrides,
@@ -15,6 +16,7 @@ from graphser.libraries.torch import (
 __all__ = [
     "calls",
     "fx",
+    "lookups",
     "mixed_precision",
     "optim",
     "overrides",

@@ -6,15 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributions import constraints, transforms
-from torch.nn.utils import parametrize, prune
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
+from torch.nn.utils import parametrize
 
-from graphser.errors import FormatError, Unstorable
-from graphser.graph.terms import is_dunder
+from graphser.errors import Unstorable
 from graphser.rules import (
     constants,
-    incidental,
     on_change,
     on_fill,
     on_load,
@@ -67,8 +63,6 @@ def class_before_parametrizing(cls: type) -> type:
 def parametrize_again(module: nn.Module) -> None:
     lists = module._modules.get("parametrizations")
     if type(lists) is nn.ModuleDict and {*map(type, lists.values())} == {parametrize.ParametrizationList}:
-        if any(map(is_dunder, lists)):
-            raise FormatError("The file parametrizes a dunder attribute, which is never allowed.")
         parametrize._inject_new_class(module)
         for name in lists:
             parametrize._inject_property(module, name)
@@ -95,33 +89,5 @@ def alias_weights(module: nn.RNNBase) -> None:
     held: dict[str, Any] = {**vars(module), **module._buffers, **module._parameters}
     weights: list[Any] = [held.get(name) for name in module._flat_weights_names]
     module._flat_weights = weights
-    if any(map(is_dunder, module._flat_weights_names)):
-        raise FormatError("The file gives a dunder attribute as a weight, which is never allowed.")
     targets: list[Any] = [set() if weight is None else weight for weight in weights]  # a set dies at once
     module._flat_weight_refs = list(map(weakref.ref, targets))
-
-
-@on_load(nn.Module)
-@incidental
-def check_hooks_name_tensors(module: nn.Module) -> None:
-    """These hooks read and set the attribute that a stored string names."""
-    for hook in module._forward_pre_hooks.values():
-        if isinstance(hook, prune.BasePruningMethod | WeightNorm | SpectralNorm):
-            name = hook._tensor_name if isinstance(hook, prune.BasePruningMethod) else hook.name
-            require_tensor(module, name, f"A {type(hook).__name__} hook")
-
-
-@on_load(prune.BasePruningMethod, WeightNorm, SpectralNorm)
-@incidental
-def check_hook_name(hook: Any) -> None:
-    """A file may put such a hook anywhere, not only where the check above finds it."""
-    name = vars(hook).get("_tensor_name", ""), vars(hook).get("name", "")
-    if any(type(each) is not str or is_dunder(each) for each in name):
-        raise FormatError(f"A {type(hook).__name__} hook in the file names something that is not a tensor.")
-
-
-def require_tensor(module: nn.Module, name: Any, user: str) -> None:
-    if type(name) is not str:
-        raise FormatError(f"{user} in the file names a {type(name).__name__}, which is not a tensor's name.")
-    if is_dunder(name) or not torch.is_tensor(getattr(module, name, None)):
-        raise FormatError(f"{user} in the file names {name!r}, which is not a tensor of its module.")

@@ -3,17 +3,11 @@
 import argparse
 import ast
 import collections
-import contextlib
 import datetime
 import decimal
 import fractions
-import functools
-import importlib
-import importlib.metadata
-import inspect
 import random
 import re
-import textwrap
 import types
 import uuid
 from pathlib import Path
@@ -25,14 +19,19 @@ import numpy as np
 import pytest
 import torch
 from helpers import roundtrip
-from packaging.version import Version
+from table_source import (
+    INNER,
+    RESOLVED,
+    called_name,
+    inner_functions,
+    of_reviewed_releases,
+    trees_that_mention,
+)
 from torch.distributions.constraints import Constraint
 from torch.optim import swa_utils
 
 from graphser._core.trust import table as trusted
 
-# The table was drawn up with these. An older release may lack an entry.
-REVIEWED_WITH = {"torch": "2.13", "gpytorch": "1.15", "linear_operator": "0.6", "numpy": "2.4"}
 OTHER_SPELLINGS = {
     "numpy.bool_",  # before NumPy 2
     "gpytorch.distributions.delta.Delta",  # Pyro's class stands here where Pyro is installed
@@ -63,46 +62,36 @@ DANGEROUS = {
     *("open", "eval", "exec", "compile", "__import__", "import_module", "load", "loads", "save", "dump"),
     *("from_file", "fromfile", "system", "Popen", "urlopen", "script", "load_library", "share_memory_"),
 }
-# On a GPU, these fetch one fixed module of torch's own. No argument takes part in its name.
-REVIEWED_IMPORTS = {
+REVIEWED_USES = {
+    # On a GPU, these fetch one fixed module of torch's own. No argument takes part in its name.
     "torch.nn.functional.interpolate",
     "torch.nn.functional.pad",
     "torch.nn.functional.max_pool3d_with_indices",
+    # Only under torch.jit.trace does it script the function that it wraps, which is torch's own.
+    "torch.jit._trace._script_if_tracing.<locals>.wrapper",
+    # The `eval` of a module.
+    "gpytorch.likelihoods.noise_models.HeteroskedasticNoise.forward",
+    "gpytorch.variational._variational_strategy._VariationalStrategy.amortized_exact_gp",
+    "torch.ao.nn.quantizable.modules.activation.MultiheadAttention.from_float",
+    "torch.ao.nn.quantizable.modules.rnn.LSTM.from_float",
+    # Methods for the user, which are not in the table, and which no load or forward pass calls.
+    "pyro.optim.adagrad_rmsprop.AdagradRMSProp.share_memory",
+    "pyro.optim.optim.PyroOptim.load",
+    "pyro.optim.optim.PyroOptim.save",
+    "pyro.params.param_store.ParamStoreDict.load",
+    "pyro.params.param_store.ParamStoreDict.match",
+    "pyro.params.param_store.ParamStoreDict.save",
+    "sklearn.utils._repr_html.estimator.estimator_html_repr",
+    "torch._dynamo.eval_frame.OptimizedModule._save_aot_compiled_module",
+    "torch.nn.modules.module.Module.compile",
+    "torch.nn.modules.module.Module.share_memory",
+    "torch.optim.adagrad.Adagrad.share_memory",
 }
-
-
-def resolve(name):
-    """The object that a name leads to, through modules and then classes, or None."""
-    parts = name.split(".")
-    for cut in range(len(parts) - 1, 0, -1):
-        try:
-            module = importlib.import_module(".".join(parts[:cut]))
-        except ImportError:
-            continue
-        return functools.reduce(
-            lambda owner, part: None if owner is None else getattr(owner, part, None), parts[cut:], module
-        )
-    return None
-
-
-def tree_of(function):
-    return ast.parse(textwrap.dedent(inspect.getsource(function)))
-
-
-def inner_functions(name):
-    outer, _, inner = name.partition(".<locals>.")
-    nodes = ast.walk(tree_of(resolve(outer))) if resolve(outer) else ()
-    functions = [node for node in nodes if isinstance(node, ast.Lambda | ast.FunctionDef)]
-    return [node for node in functions if getattr(node, "name", "<lambda>") == inner]
 
 
 def own_names(value):
     owner = getattr(value, "__objclass__", value)
     return {f"{owner.__module__}.{getattr(value, key, '')}" for key in ("__qualname__", "__name__")}
-
-
-INNER = sorted(name for name in trusted.TRUSTED_NAMES if "<locals>" in name)
-RESOLVED = {name: resolve(name) for name in sorted(trusted.TRUSTED_NAMES.difference(INNER))}
 
 
 def test_each_line_is_one_name_and_comes_once():
@@ -115,11 +104,7 @@ def test_each_line_is_one_name_and_comes_once():
 def test_each_name_exists():
     absent = [name for name, value in RESOLVED.items() if value is None]
     absent += [name for name in INNER if not inner_functions(name)]
-    installed = {library: importlib.metadata.version(library) for library in REVIEWED_WITH}
-    older = {
-        library for library, seen in REVIEWED_WITH.items() if Version(installed[library]) < Version(seen)
-    }
-    assert {name for name in absent if name.partition(".")[0] not in older} <= OTHER_SPELLINGS
+    assert of_reviewed_releases(absent) <= OTHER_SPELLINGS
 
 
 def test_no_name_is_a_package_or_leads_to_something_defined_elsewhere():
@@ -140,24 +125,13 @@ def test_the_lambdas_are_those_that_were_reviewed():
 
 
 def calls_in(tree):
-    called = [node.func for node in ast.walk(tree) if isinstance(node, ast.Call)]
-    return {getattr(node, "attr", getattr(node, "id", None)) for node in called}
+    return {called_name(node) for node in ast.walk(tree) if isinstance(node, ast.Call)}
 
 
 def test_what_a_file_can_run_calls_nothing_that_opens_imports_or_compiles():
-    """Looks one level deep: into each function, and into what builds or fills an instance of each class."""
-    trees = [(name, tree) for name in INNER for tree in inner_functions(name)]
-    seen = set()
-    for name, value in RESOLVED.items():
-        functions = [value]
-        if isinstance(value, type):
-            functions = [getattr(value, key, None) for key in ("__new__", "__init__", "__setstate__")]
-        for function in set(filter(inspect.isfunction, functions)) - seen:
-            seen.add(function)
-            with contextlib.suppress(OSError, TypeError):  # generated, or a wrapper around C
-                trees.append((name, tree_of(function)))
-    assert len(trees) > 400
-    assert {name for name, tree in trees if calls_in(tree) & DANGEROUS} <= REVIEWED_IMPORTS
+    found = {name for name, tree in trees_that_mention(DANGEROUS) if calls_in(tree) & DANGEROUS}
+    assert "torch.nn.modules.module.Module.compile" in found  # so methods are read
+    assert of_reviewed_releases(found - REVIEWED_USES) == set()
 
 
 STAY_OUT = """
