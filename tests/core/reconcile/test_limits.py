@@ -6,14 +6,16 @@ import json
 import sys
 
 import limit_cases
+import msgpack
 import pytest
 import torch
-from crafting import Craft
+from crafting import Craft, fields_of, with_graph
 from helpers import ROOT, assert_same, python, roundtrip
 from torch import nn
 
 import graphser
 from graphser import FormatError, SaveError
+from graphser._core.capture import walker
 from graphser._core.reconcile.budget import Budget, OverBudget
 from graphser._core.reconcile.sandbox import Sandbox
 from graphser._core.reconcile.writes import TensorWrites
@@ -72,6 +74,21 @@ def test_the_budget_foresees_an_allocation(way):
         ALLOCATIONS[way]()
 
 
+def test_the_budget_counts_calls_that_allocate_nothing():
+    budget, tensor = Budget(0, 0), torch.ones(1)
+    budget.calls_left = 10
+    with pytest.raises(OverBudget, match="more tensors"), Sandbox(budget, TensorWrites()):
+        for _ in range(20):
+            tensor.add_(1)
+
+
+def test_a_call_under_override_has_no_budget(monkeypatch):
+    data = graphser.dumps(nn.Linear(1, 1))
+    monkeypatch.setattr(limits, "BYTES_ALLOWED", 1000)
+    with pytest.warns(UserWarning, match="weight"):
+        assert graphser.loads(data, override={"": {"in_features": 10_000}}).weight.shape == (1, 10_000)
+
+
 class Hungry(nn.Module):
     def __init__(self, size):
         super().__init__()
@@ -124,6 +141,9 @@ def test_too_many_nodes_are_refused(monkeypatch):
     monkeypatch.setattr(limits, "MAX_NODES", 3)
     with pytest.raises(FormatError, match="more than 3 nodes"):
         graphser.inspect(io.BytesIO(data))
+    monkeypatch.setattr(walker, "MAX_NODES", 3)
+    with pytest.raises(SaveError, match="more than 3 modules"):
+        graphser.dumps([nn.ReLU() for _ in range(4)])
 
 
 def test_nodes_cannot_multiply_the_attributes_that_they_share(monkeypatch):
@@ -137,13 +157,38 @@ def test_nodes_cannot_multiply_the_attributes_that_they_share(monkeypatch):
 
 def test_save_refuses_what_is_nested_too_deep():
     with pytest.raises(SaveError, match="nested more than 1,000 deep"):
-        graphser.dumps(functools.reduce(lambda inner, _: [inner], range(1100), 1))
+        graphser.dumps(nested_lists(1100))
 
 
 def test_save_refuses_a_tensor_that_load_would():
     assert roundtrip(torch.ones([1] * 64)).ndim == 64
     with pytest.raises(SaveError, match="64 dimensions"):
         graphser.dumps(torch.ones([1] * 65))
+
+
+def test_load_refuses_a_view_or_a_block_of_too_many_dimensions(monkeypatch):
+    c = Craft()
+    with pytest.raises(FormatError, match="bad shape"):
+        graphser.loads(c.file(c.tensor((1,) * 65)))
+    data = graphser.dumps(torch.ones(1, 1, 1))
+    monkeypatch.setattr(header, "MAX_DIMENSIONS", 2)
+    with pytest.raises(FormatError):
+        graphser.loads(data)
+
+
+def nested_lists(levels):
+    return functools.reduce(lambda inner, _: [inner], range(levels), 1)
+
+
+def test_metadata_has_a_limit_on_its_depth_in_both_directions():
+    deepest = {"key": nested_lists(23)}
+    assert graphser.inspect(io.BytesIO(graphser.dumps(1, metadata=deepest))).metadata == deepest
+    with pytest.raises(SaveError, match="nested more than 24 deep"):
+        graphser.dumps(1, metadata={"key": nested_lists(24)})
+    data = graphser.dumps(1)
+    fields = fields_of(data) | {"metadata": {"key": nested_lists(40)}}
+    with pytest.raises(FormatError, match="more than 24 deep"):
+        graphser.loads(with_graph(data, msgpack.packb(fields)))
 
 
 def test_the_docs_state_the_limits():

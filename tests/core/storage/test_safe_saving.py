@@ -190,6 +190,28 @@ def test_the_group_is_kept(target):
     assert target.stat().st_gid == others[0]
 
 
+def test_the_owner_is_kept(target):
+    if os.geteuid() != 0:
+        pytest.skip("only root may give a file away")
+    os.chown(target, 4321, -1)
+    graphser.save(nn.ReLU(), target)
+    assert target.stat().st_uid == 4321
+
+
+def test_another_hard_link_keeps_the_old_contents(target):
+    old = target.read_bytes()
+    os.link(target, target.with_name("other"))
+    graphser.save(nn.ReLU(), target)
+    assert target.with_name("other").read_bytes() == old != target.read_bytes()
+
+
+def test_a_pipe_is_written_and_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reading_end:
+        graphser.save(nn.ReLU(), tmp_path / "pipe")  # small enough for the pipe's buffer
+        assert reading_end.read() == graphser.dumps(nn.ReLU())
+
+
 @pytest.mark.parametrize("dangling", [False, True])
 def test_a_link_is_followed(target, dangling):
     link = target.parent / "links" / "latest"

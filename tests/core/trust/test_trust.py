@@ -197,10 +197,13 @@ def test_a_file_cannot_obtain_a_dunder(stranger, name):
     assert stranger.events() == []
 
 
-@pytest.mark.parametrize("name", ["_pickle:loads", "builtins:eval", "torch.serialization:load"])
+NEVER = "_pickle:loads pickle:Unpickler marshal:loads builtins:eval builtins:exec builtins:compile"
+
+
+@pytest.mark.parametrize("name", [*NEVER.split(), "torch.serialization:load"])
 def test_no_trust_lets_a_file_unpickle_or_run_text(name):
     with pytest.raises(UntrustedError, match="never unpickles"):
-        graphser.loads(Craft().file(named(name)), trust=["_pickle", "builtins", "torch"])
+        graphser.loads(Craft().file(named(name)), trust=name.partition(":")[0])
 
 
 def test_the_default_table_is_no_prefix_and_few_of_its_names_may_be_called():
@@ -245,6 +248,23 @@ def test_a_file_cannot_set_a_dunder(way):
     c = Craft()
     with pytest.raises(FormatError, match="dunder|never allowed|not a tensor"):
         graphser.loads(c.file(SETTERS[way](c)))
+
+
+@pytest.mark.parametrize("label", [("doc", 1), ("dict", "text")])
+def test_the_labels_of_a_function_are_few_and_only_text(label):
+    c = Craft()
+    with pytest.raises(FormatError, match="labels a function"):
+        graphser.loads(c.file(c.value("partial", named(abs), (), (), None, (), label)))
+
+
+def test_a_file_cannot_change_a_class_that_a_trusted_call_returns():
+    c = Craft()
+    with pytest.raises(FormatError, match="change a class"):
+        graphser.loads(c.file(c.call(plain_class, state=c.dict(note=1))), trust=plain_class)
+
+
+def plain_class():
+    return Stranger
 
 
 def replace_text(graph, old, new):
