@@ -97,9 +97,10 @@ def test_the_class_and_each_target_need_trust():
     ]
 
 
-def saved_with(monkeypatch, node):
+def saved_with(monkeypatch, node, **attributes):
     """Return a file whose graph has this node after its input, written past the checks of `save`."""
     traced = fx.symbolic_trace(nn.Sequential(nn.Linear(6, 2)))
+    vars(traced).update(attributes)
     first, *rest = fx_graphs.to_stored(traced.graph).nodes
     with monkeypatch.context() as patch:
         patch.setattr(fx_graphs, "check", lambda stored, module: None)
@@ -153,6 +154,15 @@ def test_no_code_is_generated_from_it(name, monkeypatch):
     data = saved_with(monkeypatch, dataclasses.replace(HARMLESS, **CHANGES[name]))
     monkeypatch.setattr(fx.GraphModule, "recompile", lambda self: pytest.fail("code was generated"))
     with pytest.raises(graphser.FormatError, match="No code is generated"):
+        load(data)
+
+
+@pytest.mark.parametrize("path", ['quote"', "backslash\\", "line\nbreak", "_\uff3fdoc__"])
+def test_nor_from_a_path_that_cannot_stand_in_code_although_the_module_has_it(path, monkeypatch):
+    node = dataclasses.replace(HARMLESS, op="get_attr", name_in_code=path, args=())
+    data = saved_with(monkeypatch, node, **{path: torch.ones(1)})
+    monkeypatch.setattr(fx.GraphModule, "recompile", lambda self: pytest.fail("code was generated"))
+    with pytest.raises(graphser.FormatError, match="cannot stand in code"):
         load(data)
 
 

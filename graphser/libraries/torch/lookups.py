@@ -54,7 +54,7 @@ def check_naming_methods(module: nn.Module) -> str | None:
 @checks(nn.RNNBase)
 def check_weight_names(module: nn.RNNBase) -> str | None:
     state = vars(module)
-    groups = [state.get("_flat_weights_names")]
+    groups: list[Any] = [state.get("_flat_weights_names")]
     # A copy takes `all_weights`, as old pickles have it, for its `_all_weights`.
     for by_layer in (state.get("_all_weights"), state.get("all_weights", [])):
         groups += by_layer if isinstance(by_layer, list | tuple) else [by_layer]

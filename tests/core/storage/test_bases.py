@@ -114,7 +114,7 @@ def test_bases_may_have_bases_and_none_is_overwritten(tuned):
         assert_same(graphser.load("third.gser", mmap=mmap), tuned)
 
 
-def test_a_chain_ends_where_a_load_would(tmp_path):
+def test_a_chain_ends_where_a_load_would(tmp_path, monkeypatch):
     weights = torch.randn(4)
     graphser.save(weights, tmp_path / "0.gser")
     for number in range(1, 17):
@@ -122,6 +122,9 @@ def test_a_chain_ends_where_a_load_would(tmp_path):
     assert torch.equal(graphser.load(tmp_path / "16.gser"), weights)
     with pytest.raises(SaveError, match="16 bases already"):
         graphser.save(weights, tmp_path / "17.gser", base=tmp_path / "16.gser")
+    monkeypatch.setattr("graphser._core.storage.locations.MAX_BASES", 15)
+    with pytest.raises(FormatError, match="more than 15 bases"):
+        graphser.load(tmp_path / "16.gser")
 
 
 def test_a_base_that_will_not_do(tuned):
