@@ -27,6 +27,7 @@ class OptionsWithoutTrust(TypedDict, total=False):
     device: "torch.device | str | int | None"
     dtype: "torch.dtype | str | None"
     mmap: bool
+    verify: bool | None
     freeze: bool | int | Pattern | Iterable[Pattern] | None
     unlock: bool | Pattern | Iterable[Pattern] | None
     batchnorm: str | Mapping[Any, str] | None
@@ -47,3 +48,9 @@ class LoadOptions(OptionsWithoutTrust, total=False):
     """
 
     trust: Trust
+
+
+def changes_the_model(options: LoadOptions) -> bool:
+    """Tell whether any option is given that acts on the model once it is restored."""
+    is_given = [options.get(key) is not None for key in ("freeze", "unlock", "batchnorm")]
+    return any(is_given) or bool(options.get("dense"))

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from graphser._core.capture.describing import same_value
 from graphser._core.expansion import check_expansion_limit, check_fully_stored, is_flat
 from graphser._core.registry import rules_for
 from graphser._core.restore.assemble import Assembly
@@ -94,6 +93,8 @@ def _set_property(obj: Any, key: str, value: Any, path: str) -> None:
     if not isinstance(descriptor, property) or descriptor.fset:
         descriptor.__set__(obj, value)
         return
+    from graphser._core.capture.describing import same_value  # late, since few loads come here
+
     computed = getattr(obj, key)
     if not same_value(computed, value):
         raise RestoreError(
@@ -123,15 +124,17 @@ def _run_on_change_rules(model: Assembly) -> None:
 
 def _tops(model: Assembly) -> dict[str, Any]:
     """Return the nodes that are not named after a parent."""
+    nodes = model.plan.graph.nodes
     tops = {}
     named_after_parent = set()
     for name in model.plan.held:
         if name not in named_after_parent:
             tops[name] = model.instances[name]
-        prefix = f"{name}." if name else ""
-        for key, child in model.plan.graph.nodes[name].children.items():
-            if child is not None and child.target_id == prefix + key:
-                named_after_parent.add(child.target_id)
+        if children := nodes[name].children:
+            prefix = f"{name}." if name else ""
+            for key, child in children.items():
+                if child is not None and child.target_id == prefix + key:
+                    named_after_parent.add(child.target_id)
     return tops
 
 

@@ -2,6 +2,7 @@
 
 from graphser.libraries.torch import (
     calls,
+    devices,
     fx,
     lookups,
     mixed_precision,
@@ -15,6 +16,7 @@ from graphser.libraries.torch import (
 
 __all__ = [
     "calls",
+    "devices",
     "fx",
     "lookups",
     "mixed_precision",
