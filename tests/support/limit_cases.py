@@ -121,7 +121,16 @@ REFUSED = {
     ),
     "a vast fraction": ("no saved value", lambda c: c.call(fractions.Fraction, "1e9999999999")),
     "a range as state": (UNFOLDS, lambda c: c.object(torch.optim.SGD, c.dict(param_groups=c.range(VAST)))),
-    "a range of weights": (UNFOLDS, lambda c: assembled(c, nn.LSTM, _flat_weights_names=c.range(VAST))),
+    "a range of weights": (
+        "not in lists",
+        lambda c: assembled(c, nn.LSTM, _flat_weights_names=c.range(VAST)),
+    ),
+    "weights listed over and over": (
+        UNFOLDS,
+        lambda c: assembled(
+            c, nn.LSTM, _flat_weights_names=(), _all_weights=(c.value("list", *["w"] * 10**5),) * 10**5
+        ),
+    ),
     "an expanded tensor for a setter": (
         UNFOLDS,
         lambda c: assembled(c, K.RBFKernel, lengthscale=c.tensor((10**5, 10**5))),

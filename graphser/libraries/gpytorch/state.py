@@ -26,7 +26,7 @@ _DROPPED = (
 )
 _CACHES = frozenset({*_EMPTIED, *_DROPPED})
 _RENEWED = InducingPointKernelAddedLossTerm, KLGaussianAddedLossTerm  # by each forward pass
-_BUFFERED = "_buffered_"  # GPyTorch's `BUFFERED_PREFIX`, which older releases lack
+_BUFFERED = "_buffered_"  # GPyTorch's `BUFFERED_PREFIX`
 
 
 @on_save(gpytorch.Module)

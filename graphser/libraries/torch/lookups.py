@@ -60,7 +60,8 @@ def check_weight_names(module: nn.RNNBase) -> str | None:
         groups += by_layer if isinstance(by_layer, list | tuple) else [by_layer]
     if not all(isinstance(names, list | tuple) for names in groups):
         return "the names of its weights are not in lists"
-    return _fault_in_names(module, itertools.chain.from_iterable(groups))
+    distinct = {id(names): names for names in groups}  # a file can repeat a long list at no cost
+    return _fault_in_names(module, itertools.chain.from_iterable(distinct.values()))
 
 
 @checks(nn.Module)

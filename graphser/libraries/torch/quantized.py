@@ -15,6 +15,7 @@ from torch.ao.nn.quantized.modules.conv import _ConvNd
 from torch.ao.nn.sparse.quantized.linear import LinearPackedParams
 from torch.ao.quantization import QConfig
 
+from graphser._core import is_stock_class
 from graphser.libraries.torch import packing
 from graphser.rules import Call, Pinned, Unstorable, guards, reduces, replace_pickling
 
@@ -28,10 +29,8 @@ def unpack_weights(packed: Any) -> tuple[Any, ...]:
         case "quantized.LinearPackedParamsBase":
             return packing.pack_linear, _weight_and_bias(packed)
         case "quantized.Conv2dPackedParamsBase" | "quantized.Conv3dPackedParamsBase":
-            by_axis = map(
-                tuple, (packed.stride(), packed.padding(), packed.output_padding(), packed.dilation())
-            )
-            settings = *by_axis, packed.groups(), packed.transpose()
+            by_axis = packed.stride(), packed.padding(), packed.output_padding(), packed.dilation()
+            settings = *map(tuple, by_axis), packed.groups(), packed.transpose()
             return packing.pack_convolution, (*_weight_and_bias(packed), *settings)
         case "quantized.EmbeddingPackedParamsBase":
             return packing.pack_embedding, (_weight(torch.ops.quantized.embedding_bag_unpack(packed)),)
@@ -79,7 +78,7 @@ def _pinned(state: Any) -> Any:
 @contextlib.contextmanager
 def check_settings(module: Any, call: Call, result_is_kept: bool) -> Iterator[None]:
     """The constructor of a quantized convolution hands its settings to the engine as they are."""
-    if type(module).__init__.__module__.startswith("torch.ao.") and isinstance(module, _ConvNd):
+    if isinstance(module, _ConvNd) and is_stock_class(type(module)):
         arguments = inspect.signature(type(module)).bind(*call.args, **call.kwargs).arguments
         packing.check_convolution_settings(arguments)
     yield
