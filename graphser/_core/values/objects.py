@@ -17,6 +17,7 @@ from graphser._core.expansion import check_expansion_limit
 from graphser._core.names import global_name
 from graphser._core.registry import Rules, rules_for
 from graphser._core.state import slots_of, state_with_slots
+from graphser._core.trust.checks import check_to_save
 from graphser._core.values.attributes import (
     note_dunders,
     refuse_unsettable_state,
@@ -107,6 +108,7 @@ def _encode_global(encoder: Encoder, value: Any, qualname: str) -> Name:
 
 
 def _encode_object(encoder: Encoder, value: Any, reduction: Reduction) -> Entry:
+    check_to_save(value)
     if type(reduction.state) is dict:
         state = encoder.prepare(value, reduction.state)
         items_are_attributes = getattr(value, "__dict__", None) is value
@@ -219,6 +221,8 @@ def _fill(decoder: Decoder, entry: ObjectEntry, obj: Any) -> None:
     # A trusted call may return what exists already, and what the whole process shares.
     if has_contents and isinstance(obj, type | types.FunctionType | types.ModuleType):
         raise FormatError("The file tries to change a class, a function or a module.")
+    if has_contents and entry.kind == "call" and isinstance(obj, torch.ScriptObject):
+        raise FormatError("The file tries to change packed weights, after they have been checked.")
     _add_items(obj, decoder.each(entry.items))
     for key, value in decoder.pairs(entry.pairs):
         obj[key] = value
