@@ -95,7 +95,7 @@ class GraphManager:
             return list(nodes.values())[key]
         except IndexError as error:
             raise MissingIndex(
-                f"There is no node at position {key}, but only {len(nodes)} in all."
+                f"There is no node number {key} among the {len(nodes)}."
             ) from error
         except TypeError as error:
             raise InvalidTypeError(f"A node goes by its name or its position, not by {key!r}.") from error
