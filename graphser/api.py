@@ -15,6 +15,7 @@ from graphser._core import (
     collector_paused,
     graph_from_bytes,
     graph_to_bytes,
+    interruptible,
     open_graph,
     store_graph,
     wait_for_saves,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+@interruptible
 def save(
     obj: object,
     target: Location,
@@ -64,6 +66,7 @@ def save(
         store_graph(graph, target, durable=durable, storage_options=storage_options, base=base)
 
 
+@interruptible
 def dumps(obj: object, *, metadata: Mapping[Any, Any] | None = None, skip: Patterns = ()) -> bytes:
     """Return the bytes that `save` would write.
 
@@ -82,6 +85,7 @@ def dumps(obj: object, *, metadata: Mapping[Any, Any] | None = None, skip: Patte
         return graph_to_bytes(_core.graph_to_save(obj, metadata, skip))
 
 
+@interruptible
 def load(
     source: Location | Graph,
     *,
@@ -157,6 +161,7 @@ def load(
     return apply_changes(restored, options)
 
 
+@interruptible
 def loads(data: bytes, **options: Unpack[LoadOptions]) -> Any:
     """Rebuild what `dumps` returned.
 
@@ -174,6 +179,7 @@ def loads(data: bytes, **options: Unpack[LoadOptions]) -> Any:
         return load(graph_from_bytes(data), **options)
 
 
+@interruptible
 def rebuild(model: object, **options: Unpack[LoadOptions]) -> Any:
     """Return a new model from a live one, which stays as it is.
 
@@ -227,6 +233,7 @@ def apply(
     return apply_changes(as_restored(obj), LoadOptions(freeze=freeze, unlock=unlock, batchnorm=batchnorm))
 
 
+@interruptible
 def inspect(
     source: Location | Graph, *, storage_options: dict[str, Any] | None = None, base: Location | None = None
 ) -> Graph:

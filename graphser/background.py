@@ -18,6 +18,7 @@ from graphser._core import (
     absolute_location,
     collector_paused,
     graph_to_save,
+    interruptible,
     is_url,
     map_on_threads,
     save_in_order,
@@ -32,6 +33,7 @@ _spare: collections.deque[mmap.mmap] = collections.deque(maxlen=1)
 _WORTH_KEEPING = 4 * CHUNK
 
 
+@interruptible
 def save_async(
     obj: object,
     target: Location,

@@ -20,6 +20,7 @@ from graphser._core import (
     absolute_location,
     collector_paused,
     graph_to_save,
+    interruptible,
     is_url,
     kind_of_file,
     open_file,
@@ -110,6 +111,7 @@ class Checkpoints:
         found = _first_whole(self._best_first(self._files(_warn_of_damage)))
         return found.path if found else None
 
+    @interruptible
     def save(
         self,
         obj: object,

@@ -1,6 +1,5 @@
 """The `GraphManager`, after that of ELEKTRONN2."""
 
-import contextlib
 import inspect
 import os
 import sys
@@ -12,12 +11,13 @@ from torch import nn
 from graphser import api
 from graphser._core import (
     StateDictWalker,
+    Undo,
     Walker,
     graph_from_bytes,
     join_path,
     recorded_call,
     set_call,
-    watching,
+    start_watching,
 )
 from graphser.errors import GraphserError, suggest
 from graphser.graph import Graph, NodeDescriptor, NodePointer, Term
@@ -61,17 +61,24 @@ class GraphManager:
 
     def __init__(self, name: str = "") -> None:
         self.name = name
-        self._open_blocks: list[contextlib.ExitStack] = []  # one for each `with`, since they may be nested
+        self._open_blocks: list[Undo] = []  # one for each `with`, since they may be nested
         self.reset()
 
     def __enter__(self) -> Self:
-        block = contextlib.ExitStack()
-        self._open_blocks.append(block)
-        block.enter_context(watching(self._on_constructed))
-        return self
+        block = Undo(process_wide=True)
+        try:
+            start_watching(block.__enter__(), self._on_constructed)
+            self._open_blocks.append(block)
+            return self
+        except BaseException:
+            block.__exit__()
+            raise
 
     def __exit__(self, *exception: object) -> None:
-        self._open_blocks.pop().close()
+        try:
+            self._open_blocks[-1].__exit__()
+        finally:  # once more, since no block around this one would finish it after an interrupt
+            self._open_blocks.pop().__exit__()
 
     def __repr__(self) -> str:
         return f"<GraphManager {self.name!r} with {self.node_count} nodes>"

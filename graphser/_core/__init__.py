@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from graphser._core.capture.replacing import ReplacingWalker
     from graphser._core.capture.state_dicts import StateDictWalker, overrides_any
     from graphser._core.capture.walker import Walker
-    from graphser._core.capture.watching import record_always, recording_paused, watching
+    from graphser._core.capture.watching import record_always, recording_paused, start_watching
     from graphser._core.collector import collector_paused
     from graphser._core.expansion import check_expansion_limit
     from graphser._core.load import restore_graph
@@ -80,8 +80,10 @@ if TYPE_CHECKING:
     from graphser._core.tensors.memory import dtype_name, dtype_named
     from graphser._core.tensors.placement import Placement, placement
     from graphser._core.tensors.store import TensorStore
+    from graphser._core.torch_switches import TorchSwitches
     from graphser._core.trust.resolver import NEVER, Resolver
     from graphser._core.trust.table import CALLABLE_NAMES, TRUSTED_NAMES
+    from graphser._core.undo import Undo, fork_safe_lock, interruptible
     from graphser._core.values.decoder import Decoder
     from graphser._core.values.functions import uncompiled
     from graphser._core.values.inner_functions import FoundCode, find_code, identify_inner_function
@@ -96,7 +98,7 @@ _EXPORTS = {
     "capture.replacing": ["ReplacingWalker"],
     "capture.state_dicts": ["StateDictWalker", "overrides_any"],
     "capture.walker": ["Walker"],
-    "capture.watching": ["record_always", "recording_paused", "watching"],
+    "capture.watching": ["record_always", "recording_paused", "start_watching"],
     "collector": ["collector_paused"],
     "expansion": ["check_expansion_limit"],
     "load": ["restore_graph"],
@@ -157,8 +159,10 @@ _EXPORTS = {
     "tensors.memory": ["dtype_name", "dtype_named"],
     "tensors.placement": ["Placement", "placement"],
     "tensors.store": ["TensorStore"],
+    "torch_switches": ["TorchSwitches"],
     "trust.resolver": ["NEVER", "Resolver"],
     "trust.table": ["CALLABLE_NAMES", "TRUSTED_NAMES"],
+    "undo": ["Undo", "fork_safe_lock", "interruptible"],
     "values.decoder": ["Decoder"],
     "values.functions": ["uncompiled"],
     "values.inner_functions": ["FoundCode", "find_code", "identify_inner_function"],

@@ -13,11 +13,13 @@ from graphser._core.restore.construction import Construction
 from graphser._core.restore.finish import Restored, finish
 from graphser._core.restore.plan import Plan
 from graphser._core.restore.warnings import issue_warnings
+from graphser._core.undo import interruptible
 from graphser.errors import GraphserError, RestoreError, Unresolved
 from graphser.graph import Graph
 from graphser.options import LoadOptions
 
 
+@interruptible
 def restore_graph(graph: Graph, options: LoadOptions) -> Restored:
     """Rebuild the saved object. Options that change it afterwards, such as `freeze`, are the caller's."""
     graph.source.require_blocks()  # before the limits are set by their sizes

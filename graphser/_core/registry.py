@@ -4,13 +4,13 @@ import functools
 import importlib
 import pkgutil
 import sys
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from graphser._core.undo import Undo, fork_safe_lock
 from graphser.errors import GraphserError
 
 
@@ -68,7 +68,7 @@ _PACKAGES_WITH_RULES = {module.name for module in pkgutil.iter_modules([str(_LIB
 ENTRY_POINT_GROUP = "graphser.rules"
 # Reading the entry points takes longer than a small load, so it waits for a package that may have one.
 _WITHOUT_ENTRY_POINT = {*sys.stdlib_module_names, "__main__", "graphser", "torch", "gpytorch", "numpy"}
-_entry_points_lock = threading.RLock()
+_entry_points_lock = fork_safe_lock()
 
 
 def register_rule(kind: str, classes: Iterable[type], rule: Callable[..., Any]) -> None:
@@ -88,7 +88,8 @@ def _import_rules(package: str) -> None:
         importlib.import_module(f"graphser.libraries.{package}")
     if package in _WITHOUT_ENTRY_POINT:
         return
-    with _entry_points_lock:
+    with Undo() as locked:
+        locked.hold(_entry_points_lock)
         pending = _pending_entry_points()[package]
         while pending:
             entry_point = pending.pop(0)  # first, since its own rules may ask for the class again
@@ -96,8 +97,10 @@ def _import_rules(package: str) -> None:
                 loaded = entry_point.load()
                 if callable(loaded):
                     loaded()
-            except Exception as error:
+            except BaseException as error:
                 pending.insert(0, entry_point)  # going on without its rules could give a wrong model
+                if not isinstance(error, Exception):
+                    raise
                 raise GraphserError(
                     f"The rules for {package} failed to load from {entry_point.value} with {error!r}. "
                     "Upgrade or uninstall the package that brings them."

@@ -16,6 +16,7 @@ from torch import nn
 
 from graphser._core.paths import join_path as join_path
 from graphser._core.registry import rules_for
+from graphser._core.undo import Undo
 
 State = dict[str, Any]
 
@@ -299,9 +300,8 @@ def undoing_member_changes(modules: Iterable[Any]) -> Iterator[None]:
     contents = [Contents(holder) for holder in holders if isinstance(holder, dict | set)]
     tensors = [tensor for module in modules for tensor in own_tensors(module)]
     flags = [(tensor, tensor.requires_grad) for tensor in tensors]
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         for each in contents:
             each.restore()
         for module, cls, _ in states:
@@ -310,3 +310,7 @@ def undoing_member_changes(modules: Iterable[Any]) -> Iterator[None]:
         for tensor, requires_grad in flags:
             if tensor.requires_grad != requires_grad:
                 tensor.requires_grad = requires_grad
+
+    with Undo() as undo:
+        undo.add(restore)
+        yield

@@ -18,7 +18,7 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.models import ExactGP
 from torch import nn
 
-from graphser._core import join_path
+from graphser._core import Undo, join_path
 from graphser.errors import RestoreError
 from graphser.rules import (
     OverrideEffects,
@@ -126,11 +126,9 @@ def _without_retransforming(model: Model) -> Iterator[None]:
         yield
         return
     method: Any = model.load_state_dict
-    vars(model)["load_state_dict"] = functools.partial(method, keep_transforms=False)
-    try:
+    with Undo() as undo:
+        undo.patch(vars(model), "load_state_dict", functools.partial(method, keep_transforms=False))
         yield
-    finally:
-        del vars(model)["load_state_dict"]
 
 
 @around_override(Model)

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
+from graphser._core import Undo
 from graphser.errors import RestoreError, suggest
 from graphser.rules import (
     Call,
@@ -127,13 +128,13 @@ def _stopping_at(functions: set[str]) -> Iterator[None]:
     if sys.gettrace() is not None and sys.getprofile() is not None:
         raise PermissionError("under both a debugger and a profiler, downloads cannot be watched for")
     install: Any = sys.settrace if sys.gettrace() is None else sys.setprofile
-    install(watch)
     try:
-        yield
+        with Undo() as undo:
+            undo.add(install, None)
+            install(watch)
+            yield
     except _Stopped as stopped:
         raise PermissionError(f"its config makes the constructor fetch something, with {stopped}") from None
-    finally:
-        install(None)
 
 
 def _configs_in(value: Any) -> list[PretrainedConfig]:

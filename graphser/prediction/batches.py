@@ -9,6 +9,7 @@ from typing import Any, Literal, overload
 import numpy as np
 import torch
 
+from graphser._core import Undo, interruptible
 from graphser._terminal import progress
 from graphser.errors import GraphserError, suggest
 from graphser.prediction import classes, gaussian_processes
@@ -51,6 +52,7 @@ def predict(
 ) -> Any: ...
 
 
+@interruptible
 def predict(
     model: torch.nn.Module,
     *inputs: Input,
@@ -147,11 +149,15 @@ def _seeded(seed: int | None, device: torch.device | None) -> Iterator[None]:
         yield
         return
     accelerators = [device] if device is not None and device.type != "cpu" else []
-    with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cuda"):
+    with Undo() as undo:
+        undo.add(torch.set_rng_state, torch.get_rng_state())
         torch.default_generator.manual_seed(int(seed))  # `torch.manual_seed` would reset other devices too
         for accelerator in accelerators:
-            state = torch.Generator(accelerator).manual_seed(int(seed)).get_state()
-            torch.get_device_module(accelerator).set_rng_state(state, accelerator)
+            backend = torch.get_device_module(accelerator)
+            undo.add(backend.set_rng_state, backend.get_rng_state(accelerator), accelerator)
+            backend.set_rng_state(
+                torch.Generator(accelerator).manual_seed(int(seed)).get_state(), accelerator
+            )
         yield
 
 

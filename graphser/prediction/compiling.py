@@ -55,7 +55,7 @@ def run(method: Callable[..., Any], instance: Any, args: tuple[Any, ...], kwargs
         result, outcome = _compile(instance, call, fresh)
         if isinstance(outcome, str):
             cache.refused.add(method)
-            warnings.warn(f"{method.__qualname__} runs eagerly, because {outcome}.", stacklevel=4)
+            warnings.warn(f"{method.__qualname__} runs eagerly, because {outcome}.", stacklevel=5)
         else:
             programs.append(outcome)
     cache.snapshot = snapshots.Snapshot(instance)

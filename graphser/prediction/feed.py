@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from graphser._core import Undo
 from graphser.errors import GraphserError
 from graphser.prediction import compiling, snapshots
 from graphser.prediction.arrays import Placement, as_array, to_tensor
@@ -94,15 +95,18 @@ def predicting(model: torch.nn.Module) -> Iterator[None]:
     """Hold a model in eval mode, without gradients and with fresh caches. Put its modes back afterwards."""
     # Frozen TorchScript has no mode.
     modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
-    try:
+    with Undo() as undo:
+        undo.add(_put_modes_back, modes)
         model.eval()
         with torch.no_grad():
             compiling.refresh(model)
             yield
-    finally:
-        with snapshots.sparing_gps(module for module, training in modes if not training):
-            for module, training in modes:  # through `train`, where classes clear caches or unmerge weights
-                if module.training != training:
-                    module.train(training)
-        for module, training in modes:  # a shared module may have been switched again by a later parent
-            module.training = training
+
+
+def _put_modes_back(modes: list[tuple[torch.nn.Module, bool]]) -> None:
+    with snapshots.sparing_gps(module for module, training in modes if not training):
+        for module, training in modes:  # through `train`, where classes clear caches or unmerge weights
+            if module.training != training:
+                module.train(training)
+    for module, training in modes:  # a shared module may have been switched again by a later parent
+        module.training = training

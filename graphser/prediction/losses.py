@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
+from graphser._core import interruptible
 from graphser._terminal import progress
 from graphser.errors import GraphserError
 from graphser.prediction import gaussian_processes
@@ -26,6 +27,7 @@ class _BatchLoss(NamedTuple):
     weight: float  # how much of the data the mean was taken over
 
 
+@interruptible
 def evaluate(
     model: nn.Module,
     *inputs: Input,

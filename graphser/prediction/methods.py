@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 import torch
 
+from graphser._core import Undo, interruptible
 from graphser.errors import GraphserError
 from graphser.prediction import compiling
 from graphser.prediction.arrays import Placement, as_array, map_tensors, to_numpy, to_tensor
@@ -130,6 +131,7 @@ class _Flow:
             vars(compute)["_provided"] = True
             setattr(owner, twin, compute)
 
+    @interruptible
     def run(self, method: Callable[..., Any], instance: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         placement = Placement.of(instance)
         bound = self.signature.bind(instance, *args, **kwargs)
@@ -142,8 +144,9 @@ class _Flow:
                     bound.arguments[name] = {key: convert(item) for key, item in value.items()}
                 case _:
                     bound.arguments[name] = convert(value)
-        token = _inside.set(True)
-        try:
+        with Undo() as undo:
+            undo.add(_inside.set, _inside.get())
+            _inside.set(True)
             with torch.no_grad():
                 if self.compile:
                     result = compiling.run(method, instance, bound.args[1:], bound.kwargs)
@@ -151,8 +154,6 @@ class _Flow:
                     compiling.refresh(instance)
                     result = method(*bound.args, **bound.kwargs)
                 return map_tensors(to_numpy, result)
-        finally:
-            _inside.reset(token)
 
     def _convert(self, name: str, placement: Placement, value: Any) -> Any:
         what = f"The argument {name!r} of {self.method.__qualname__}"

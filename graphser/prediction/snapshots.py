@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from graphser._core import Undo
 from graphser.rules import objects_in, rules_for
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device}
@@ -102,13 +103,10 @@ def sparing_gps(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
     A conditioned GP would lose its conditioning in train mode, even if it were switched back at once.
     """
     spared = [each for each in modules if rules_for(type(each)).on_new_values and "train" not in vars(each)]
-    for module in spared:
-        vars(module)["train"] = lambda mode=True, module=module: module
-    try:
-        yield
-    finally:
+    with Undo() as undo:
         for module in spared:
-            del vars(module)["train"]
+            undo.patch(vars(module), "train", lambda mode=True, module=module: module)
+        yield
 
 
 def settings() -> tuple[Any, ...]:

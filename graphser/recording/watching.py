@@ -4,12 +4,13 @@ from typing import TypeVar
 
 from torch import nn
 
-from graphser._core import record_always
+from graphser._core import interruptible, record_always
 from graphser.errors import GraphserError
 
 ModuleClass = TypeVar("ModuleClass", bound=type[nn.Module])
 
 
+@interruptible
 def register(cls: ModuleClass) -> ModuleClass:
     """Always record the constructor calls of a module class and of its subclasses.
 

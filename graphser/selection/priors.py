@@ -12,6 +12,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from graphser._core import Undo
 from graphser.selection import scales
 from graphser.selection.data import Data
 from graphser.selection.space import Slot, Space, gram
@@ -82,7 +83,8 @@ class Priors:
             curves = (prior.transform(curves) if hasattr(prior, "_transform") else curves).reshape(
                 len(_GRID), -1
             )
-            with torch.random.fork_rng(devices=[]):
+            with Undo() as undo:
+                undo.add(torch.set_rng_state, torch.get_rng_state())
                 torch.default_generator.manual_seed(0)
                 draws = prior.sample(torch.Size([_DRAWS])).double().reshape(_DRAWS, -1)
             draws = draws.repeat(1, shape.numel() // draws.shape[1])

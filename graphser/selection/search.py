@@ -13,6 +13,7 @@ import torch
 from gpytorch.kernels import Kernel
 from numpy.typing import ArrayLike
 
+from graphser._core import interruptible
 from graphser.errors import GraphserError
 from graphser.repository import Repository
 from graphser.selection import abc_smc, bic, smc
@@ -29,9 +30,10 @@ from graphser.selection.structures import (
 )
 from graphser.selection.workers import Workers
 
-_CALLER = 3  # the stack level of select_kernel's caller, beyond the frame of its decorator
+_CALLER = 4  # the stack level of select_kernel's caller, beyond the frames of its decorators
 
 
+@interruptible
 @torch.inference_mode(False)
 def select_kernel(
     candidates: Kernel | Iterable[Kernel] | Mapping[Any, Kernel] | Repository,

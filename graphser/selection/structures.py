@@ -11,6 +11,7 @@ import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
 from torch import nn
 
+from graphser._core import Undo
 from graphser.repository.keys import key_for
 from graphser.selection.identity import Form, form_of, identity_of
 from graphser.selection.space import gram
@@ -66,11 +67,8 @@ def prepared(kernel: Kernel) -> Kernel:
 
 def primed(kernel: Kernel, x: torch.Tensor) -> Kernel:
     """Let a kernel make what it makes on first use, such as random features, so that its copies agree."""
-    with (
-        torch.no_grad(),
-        torch.random.fork_rng(devices=[]),
-        contextlib.suppress(Exception),
-    ):  # the fit reports it
+    with Undo() as undo, torch.no_grad(), contextlib.suppress(Exception):  # the fit reports it
+        undo.add(torch.set_rng_state, torch.get_rng_state())
         torch.default_generator.manual_seed(0)
         gram(kernel.train(), x)
     return kernel

@@ -12,7 +12,15 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
 from graphser._changes import clear_caches
-from graphser._core import Location, descendants, graph_to_save, live_state_dict, overrides_any, own_tensors
+from graphser._core import (
+    Location,
+    descendants,
+    graph_to_save,
+    interruptible,
+    live_state_dict,
+    overrides_any,
+    own_tensors,
+)
 from graphser.errors import GraphserError, RestoreError
 from graphser.graph import Graph
 from graphser.rules import rules_for
@@ -36,6 +44,7 @@ class StoredModel(Protocol):
     def _read_graph(self) -> Graph: ...
 
 
+@interruptible
 def load_into(
     model: nn.Module,
     source: Location | Graph | nn.Module | StoredModel,

@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from graphser._core import NEVER, modules_in, own_tensors, recording_paused
+from graphser._core import NEVER, interruptible, modules_in, own_tensors, recording_paused
 from graphser.errors import GraphserError
 from graphser.graph import Graph
 from graphser.views.code.modules import Writer
@@ -12,6 +12,7 @@ from graphser.views.plotting import ModelOrFile
 from graphser.views.reading import graph_of
 
 
+@interruptible
 def to_python(model_or_file: ModelOrFile) -> str:
     """Write a model as Python source that constructs it, without its trained weights.
 

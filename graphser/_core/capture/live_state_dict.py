@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from graphser._core.state import descendants, own_tensors
+from graphser._core.undo import Undo
 from graphser._core.values.edits import Edits
 from graphser.errors import Unstorable
 
@@ -33,11 +34,10 @@ def live_state_dict(module: nn.Module) -> Mapping[str, Any]:
 def state_dict_without_effects(module: nn.Module) -> Mapping[str, Any]:
     """As `live_state_dict`, but leave the module as it is. Raise if the call sets out to change a weight."""
     edits = Edits()
-    try:
+    with Undo() as undo:
+        undo.add(edits.undo)
         with edits.watching(module), _ReadOnly(_tensors_under(module)):
             return live_state_dict(module)
-    finally:
-        edits.undo()
 
 
 def _tensors_under(module: nn.Module) -> list[Tensor]:

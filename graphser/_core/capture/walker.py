@@ -36,6 +36,7 @@ from graphser._core.state import (
 )
 from graphser._core.tensors.layout import Layout
 from graphser._core.trust.table import TRUSTED_NAMES
+from graphser._core.undo import Undo, interruptible
 from graphser._core.values.attributes import refuse_dunders
 from graphser._core.values.containers import settle_weak
 from graphser._core.values.encoder import Encoder, truncator
@@ -98,11 +99,11 @@ class Walker(Encoder):
         self._older_code: dict[str, Fingerprint] = {}  # for classes with an instance that still needs it
         self._shadowed: dict[tuple[type, tuple[str, ...]], tuple[str, ...]] = {}
 
+    @interruptible
     def walk(self, obj: Any, metadata: Mapping[Any, Any] | None = None) -> Graph:
-        try:
+        with Undo() as undo:
+            undo.add(self.edits.undo)
             return self._walk(obj, plain_metadata(metadata))
-        finally:
-            self.edits.undo()
 
     def _walk(self, obj: Any, metadata: dict[Any, Any]) -> Graph:
         root = self.encode(obj)

@@ -1,6 +1,6 @@
 """Records constructor calls, by wrapping the `__init__` of module classes.
 
-A registered class is wrapped for good. All others are wrapped only while some thread is `watching`.
+A registered class is wrapped for good. All others are wrapped only while some thread is watching.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from graphser._core.capture.recording import set_call
 from graphser._core.names import InitWrapper
 from graphser._core.registry import Call
 from graphser._core.trust.table import is_stock_class
+from graphser._core.undo import Undo, fork_safe_lock
 
 Listener = Callable[[Any], None]
 
@@ -27,49 +28,51 @@ class _ThisThread(threading.local):
 
 
 _thread = _ThisThread()
-_lock = threading.RLock()  # over the classes, and the two globals below
-_watchers = 0
-_temporary_wrappers: list["_RecordingInit"] = []
+_lock = fork_safe_lock()  # over the classes, and the two globals below
+_watchers: set[Undo] = set()  # the blocks in which some thread is watching
+_temporary_wrapping = Undo()  # is taken back when the last of them ends
 
 
 def record_always(cls: type) -> None:
     """Record every later call of this class's constructor, and of its subclasses'."""
-    with _lock:
+    with Undo() as locked:
+        locked.hold(_lock)
         _wrap_family(cls, always=True)
 
 
-@contextlib.contextmanager
-def watching(listener: Listener) -> Iterator[None]:
-    """Record the modules that this thread builds. `listener` gets each that no other constructor built."""
-    global _watchers
-    with _lock:
-        _watchers += 1
-        if _watchers == 1:
+def start_watching(block: Undo, listener: Listener) -> None:
+    """Record the modules that this thread builds, until the block ends.
+
+    `listener` gets each that no other constructor built.
+    """
+    block.add(_stop_watching, block)
+    with Undo() as locked:
+        locked.hold(_lock)
+        _watchers.add(block)
+        if len(_watchers) == 1:
             _wrap_family(nn.Module, always=False)
-    try:
-        with _listening((*_thread.listeners, listener)):
-            yield
-    finally:
-        with _lock:
-            _watchers -= 1
-            if not _watchers:
-                _unwrap_all()
+    _listen(block, (*_thread.listeners, listener))
 
 
-def recording_paused() -> contextlib.AbstractContextManager[None]:
-    """Hide the constructors that graphser itself runs from this thread's managers."""
-    return _listening(())
+def _stop_watching(block: Undo) -> None:
+    with Undo() as locked:
+        locked.hold(_lock)
+        _watchers.discard(block)
+        if not _watchers:
+            _temporary_wrapping.take_back()
 
 
 @contextlib.contextmanager
-def _listening(listeners: tuple[Listener, ...]) -> Iterator[None]:
-    before = _thread.listeners, _thread.depth
-    _thread.listeners = listeners
-    _thread.depth = 0
-    try:
+def recording_paused() -> Iterator[None]:
+    """Hide the constructors that graphser itself runs from this thread's managers."""
+    with Undo() as block:
+        _listen(block, ())
         yield
-    finally:
-        _thread.listeners, _thread.depth = before
+
+
+def _listen(block: Undo, listeners: tuple[Listener, ...]) -> None:
+    block.patch(vars(_thread), "listeners", listeners)
+    block.patch(vars(_thread), "depth", 0)
 
 
 # Recording one call.
@@ -113,11 +116,13 @@ def _call_and_record(module: Any, init: Any, args: tuple[Any, ...], kwargs: dict
     # What a constructor builds comes back by that constructor, so only the outermost call is worth it.
     snapshot = ArgumentSnapshot(tuple(call)) if call and not _thread.depth else None
 
-    _thread.depth += 1
+    depth = _thread.depth
     try:
+        _thread.depth = depth + 1
         init(*args, **kwargs)
+        _thread.depth = depth  # here too, since an interrupt may fall into the `finally`
     finally:
-        _thread.depth -= 1
+        _thread.depth = depth
 
     recording = set_call(module, cls, call)
     recording.defaults = defaults
@@ -160,11 +165,15 @@ def _wrap_family(root: type, *, always: bool) -> None:
             own_hook.__get__(None, cls)(**options)
         else:
             super(root, cls).__init_subclass__(**options)  # type: ignore[arg-type]
-        with _lock:
+        with Undo() as locked:
+            locked.hold(_lock)
             if always or _watchers:
                 _wrap(cls, always=always)
 
-    root.__init_subclass__ = classmethod(init_subclass)  # type: ignore[method-assign, assignment]
+    if always:
+        root.__init_subclass__ = classmethod(init_subclass)  # type: ignore[method-assign, assignment]
+    else:
+        _temporary_wrapping.patch(root, "__init_subclass__", classmethod(init_subclass))
 
 
 def _wrap(cls: type, *, always: bool) -> None:
@@ -174,18 +183,15 @@ def _wrap(cls: type, *, always: bool) -> None:
         if not (hasattr(init, "__get__") or (always and inherits_unrecorded)):
             return
         init = _RecordingInit(cls, init)
-        type.__setattr__(cls, "__init__", init)
         if not always:
-            _temporary_wrappers.append(init)
+            _temporary_wrapping.add(_unwrap, init)
+        type.__setattr__(cls, "__init__", init)
     init.always |= always
 
 
-def _unwrap_all() -> None:
-    del nn.Module.__init_subclass__
-    for init in _temporary_wrappers:
-        if not init.always and vars(init.owner).get("__init__") is init:
-            type.__setattr__(init.owner, "__init__", init.original)
-    _temporary_wrappers.clear()
+def _unwrap(init: _RecordingInit) -> None:
+    if not init.always and vars(init.owner).get("__init__") is init:
+        type.__setattr__(init.owner, "__init__", init.original)
 
 
 def _first_with_init(cls: type) -> type:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphser._core.undo import Undo
 from graphser.errors import RestoreError
 from graphser.graph import limits
 
@@ -99,11 +100,10 @@ class Budget:
                 raise OverBudget("it makes far more objects than the file holds")
             return step
 
-        sys.settrace(step)
-        try:
+        with Undo() as undo:
+            undo.add(sys.settrace, None)
+            sys.settrace(step)
             yield
-        finally:
-            sys.settrace(None)
         if self.steps_left < 0:  # the constructor has swallowed the error
             raise OverBudget("it makes far more objects than the file holds")
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from graphser._core.calls import omitted_parameters, with_changes
 from graphser._core.capture.argument_snapshot import ArgumentSnapshot
 from graphser._core.capture.describing import Describer, same_value
-from graphser._core.capture.watching import watching
+from graphser._core.capture.watching import start_watching
 from graphser._core.reconcile.budget import Budget, OverBudget
 from graphser._core.reconcile.read_once import ArgumentStore, ReadOnce
 from graphser._core.reconcile.sandbox import Sandbox, meta_shapes
@@ -24,6 +24,7 @@ from graphser._core.restore.filling import fill
 from graphser._core.restore.plan import Plan
 from graphser._core.restore.recordings import saved_defaults
 from graphser._core.state import State, blank_state, modules_in, set_state, undoing_member_changes
+from graphser._core.undo import Undo
 from graphser._core.values.decoder import Decoder
 from graphser.errors import GraphserError, RestoreError, Unresolved
 from graphser.graph import Graph, NodeDescriptor, NodePointer, ValueRef
@@ -161,7 +162,9 @@ class ConstructorRun:
             call = with_changes(type(obj), call, changes)
         # Under an override the children get other calls, which a later save has to know.
         records = is_overridden and self.is_main and self.plan.graph.nodes[name].origin == "recorded"
-        with watching(lambda module: None) if records else contextlib.nullcontext():
+        with Undo(process_wide=True) as block:
+            if records:
+                start_watching(block, lambda module: None)
             self._sandbox.construct(
                 obj,
                 call,

@@ -17,7 +17,9 @@ from graphser._core.reconcile.budget import FACTORIES, Budget, dense_size, flat_
 from graphser._core.reconcile.writes import TensorWrites, storage_of
 from graphser._core.registry import Call, rules_for
 from graphser._core.state import descendants, objects_in
+from graphser._core.torch_switches import TorchSwitches
 from graphser._core.trust.table import is_stock_class
+from graphser._core.undo import Undo
 from graphser.graph import Graph
 from graphser.graph.blocks import META
 from graphser.graph.terms import ATOMS
@@ -85,11 +87,11 @@ class Sandbox(TorchFunctionMode):
         self._seeds_itself = not is_stock and self._reach_of(cls).seeds_torch
         # Any file may ask for a stock constructor, so all that it does is counted.
         self._charges_results = is_stock and budgeted
-        with contextlib.ExitStack() as stack:
-            stack.callback(setattr, self.budget, "waived", False)
-            self.budget.waived = not budgeted
+        with Undo() as undo, contextlib.ExitStack() as stack:
+            undo.patch(vars(self.budget), "waived", not budgeted)
             counts_steps = self._charges_results and self._check_arguments(obj, call)
-            stack.enter_context(self)
+            undo.add(TorchSwitches().restore)  # in place of `__exit__`, which an interrupt can make fail
+            self.__enter__()
             for guard in _guards(cls, call):
                 stack.enter_context(guard(obj, call, result_is_kept))
             if counts_steps:

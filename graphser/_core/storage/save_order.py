@@ -12,9 +12,11 @@ from typing import Any
 
 from graphser._core.storage import remote
 from graphser._core.storage.threads import can_use_threads
+from graphser._core.undo import Undo, fork_safe_lock, in_forked_child
 
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 _last_write: dict[Hashable, threading.Thread] = {}  # by target; each waits for the one before it
+in_forked_child(_last_write.clear)  # those writes are the parent's
 
 
 def save_in_order(target: Any, write: Callable[[], None]) -> Future[None]:
@@ -24,8 +26,12 @@ def save_in_order(target: Any, write: Callable[[], None]) -> Future[None]:
     """
     key = _target_key(target)
     future: Future[None] = Future()
+    is_listed = False
 
     def run(previous: threading.Thread | None) -> None:
+        with _lock:
+            if not is_listed:  # the caller was interrupted, and a later write might not wait for this one
+                future.cancel()
         if previous:
             previous.join()
         try:
@@ -35,12 +41,14 @@ def save_in_order(target: Any, write: Callable[[], None]) -> Future[None]:
                 if _last_write.get(key) is threading.current_thread():
                     del _last_write[key]
 
-    with _lock, contextlib.suppress(RuntimeError):  # no thread can be started
+    with Undo() as locked, contextlib.suppress(RuntimeError):  # no thread can be started
+        locked.hold(_lock)
         if can_use_threads():
             previous = _last_write.get(key)
             thread = threading.Thread(target=run, args=(previous,), name="graphser-save", daemon=False)
             thread.start()
             _last_write[key] = thread
+            is_listed = True
             return future
     wait_for_saves(target)
     _run_into(future, write)

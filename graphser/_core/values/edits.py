@@ -37,6 +37,7 @@ class Edits:
             yield
             if any(_is_converted(*weight) for weight in weights):
                 raise Unstorable("it converts the weights of the live model")
+            self._changed += [contents for contents in before if contents.has_changed()]
         except BaseException:
             for tensor, data in weights:
                 if _is_converted(tensor, data):
@@ -44,11 +45,11 @@ class Edits:
             for contents in before:
                 contents.restore()
             raise
-        self._changed += [contents for contents in before if contents.has_changed()]
 
     def undo(self) -> None:
         while self._changed:
-            self._changed.pop().restore()
+            self._changed[-1].restore()
+            self._changed.pop()  # only now, so that another call finishes an interrupted one
 
 
 def _is_converted(tensor: Tensor, data: Tensor) -> bool:

@@ -16,6 +16,7 @@ from torch import nn
 from graphser._core.registry import dotted_name, rules_for
 from graphser._core.state import objects_in
 from graphser._core.trust.table import is_stock_class
+from graphser._core.undo import Undo
 from graphser._core.values.edits import Edits
 from graphser.errors import Unstorable
 
@@ -107,9 +108,9 @@ def ask(obj: Any, method: Callable[[Any], Any], edits: Edits) -> Any:
         raise _AskedAgain
     methods = [getattr(cls, name, None) for name in _PICKLE_METHODS]
     runs_python = types.FunctionType in map(type, methods) or cls in copyreg.dispatch_table
-    _thread.asked += (id(obj),)
     try:
-        with edits.watching(obj) if runs_python else contextlib.nullcontext():
+        with Undo() as undo, edits.watching(obj) if runs_python else contextlib.nullcontext():
+            undo.patch(vars(_thread), "asked", (*_thread.asked, id(obj)))
             answer = method(obj)
             if runs_python:
                 _refuse_pickles(obj, answer)
@@ -121,8 +122,6 @@ def ask(obj: Any, method: Callable[[Any], Any], edits: Edits) -> Any:
         only_says_no = isinstance(error, TypeError)  # "cannot pickle"
         why = "" if only_says_no else f": {error}".rstrip(".")
         raise Unstorable(f"a {dotted_name(cls)} has no state that can be stored{why}") from error
-    finally:
-        _thread.asked = _thread.asked[:-1]
     return answer
 
 
