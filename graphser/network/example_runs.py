@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from graphser._core import Undo
 from graphser.errors import GraphserError
 
 
@@ -64,16 +65,19 @@ def trial(model: nn.Module) -> Iterator[None]:
     ]
     values = [tensor.detach().clone() for tensor in tensors]
     gpus = sorted({tensor.device.index for tensor in tensors if tensor.is_cuda})
-    try:
-        with torch.random.fork_rng(gpus), torch.no_grad():
-            for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
-                generator.manual_seed(0)
-            yield
-    finally:
-        snapshot.restore()
-        for tensor, value in zip(tensors, values):
-            if not tensor.is_meta and not torch.equal(tensor, value):
-                tensor.data.copy_(value)
+    with Undo() as undo, torch.no_grad():
+        undo.add(_put_values_back, tensors, values)
+        undo.add(snapshot.restore)
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
+            undo.add(generator.set_state, generator.get_state())
+            generator.manual_seed(0)
+        yield
+
+
+def _put_values_back(tensors: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+    for tensor, value in zip(tensors, values):
+        if not tensor.is_meta and not torch.equal(tensor, value):
+            tensor.data.copy_(value)
 
 
 def as_arguments(example_inputs: Any) -> tuple[Any, ...]:

@@ -12,6 +12,22 @@ def identity(value: Any) -> Any:
     return value
 
 
+def choose(condition: bool, if_true: Any, otherwise: Any) -> Any:
+    """`if_true if condition else otherwise`."""
+    return if_true if condition else otherwise
+
+
+def common_mode(modes: dict[str, bool]) -> bool:
+    """Return the one `training` flag of modules, given by path, that were traced only in the same mode."""
+    paths = {training: path for path, training in dict.items(modes)}
+    if len(paths) != 1:
+        raise GraphserError(
+            f"The module {paths.get(True)!r} is in training mode and {paths.get(False)!r} is not, but their "
+            "branches on `self.training` depend on each other. Call `train` or `eval` on the whole Network."
+        )
+    return True in paths
+
+
 def get_item(container: Any, key: Any) -> Any:
     """`container[key]`. Modules are left out, as some answer a key with the attribute of that name."""
     if not isinstance(container, (torch.Tensor, tuple, list, dict)):  # torch 2.9 cannot compile a union

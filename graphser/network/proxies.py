@@ -1,10 +1,10 @@
 """The stand-ins that flow through `forward`, and the capture of what fx alone would miss."""
 
-import contextlib
+import builtins
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -12,10 +12,12 @@ from torch import fx
 from torch.fx.proxy import TraceError
 from torch.overrides import TorchFunctionMode
 
-from graphser.network import ops
+from graphser._core import Undo
+from graphser.network import leaves, ops
 from graphser.network.cutting import IN_PLACE_OPERATORS
 from graphser.network.steps import items_in
 
+_MATH = {id(function) for function in vars(math).values() if callable(function)}
 _FIELDS = {name for result in torch.return_types.all_return_types for name in vars(result)["__match_args__"]}
 # Questions whose answer neither training nor `.to()` changes. They are answered while tracing.
 _STATIC = {"shape", "size", "dim", "ndim", "numel", "nelement", "is_floating_point", "__len__", "__hash__"}
@@ -69,7 +71,7 @@ for _operator in IN_PLACE_OPERATORS:
 class RecordEveryCall(TorchFunctionMode):
     """Records calls that involve no proxy too. fx would run `torch.randn(3)` once, and keep the result."""
 
-    def __init__(self, tracer: fx.Tracer) -> None:
+    def __init__(self, tracer: fx.proxy.TracerBase) -> None:
         super().__init__()
         self.tracer = tracer
 
@@ -84,6 +86,8 @@ class RecordEveryCall(TorchFunctionMode):
             result = func(*args, **kwargs)
             if not isinstance(result, torch.Tensor):
                 return result
+        elif func is torch._C._set_grad_enabled:
+            raise TraceError("it sets the grad mode from a traced value")
         return self.tracer.create_proxy("call_function", func, args, kwargs)
 
     def _method(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -133,22 +137,36 @@ def _len(value: Any) -> Any:
     return _recorded(len)(value) if isinstance(value, Traced) else len(value)
 
 
-@contextlib.contextmanager
-def builtins_for_proxies(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
-    """Shadow `isinstance` and `len` in these globals, as `torch.fx.wrap` does, and some of torch's names."""
-    with contextlib.ExitStack() as undo:
-        undo.callback(setattr, torch, "is_tensor", torch.is_tensor)
-        vars(torch)["is_tensor"] = lambda value: _isinstance(value, torch.Tensor)
-        for name in ("zeros", "ones", "empty", "rand", "randn"):
-            undo.callback(setattr, torch, name, getattr(torch, name))
-            setattr(torch, name, _packing_sizes(getattr(torch, name), skip=0))
-        for name in ("expand", "repeat", "view", "reshape", "new_zeros", "new_ones", "new_empty"):
-            if name not in vars(torch.Tensor):
-                setattr(torch.Tensor, name, _packing_sizes(getattr(torch.Tensor, name), skip=1))
-                undo.callback(delattr, torch.Tensor, name)
-        for namespace in namespaces:
-            for name, shadow in (("isinstance", _isinstance), ("len", _len)):
-                if name not in namespace:
-                    namespace[name] = shadow
-                    undo.callback(namespace.pop, name)
-        yield
+def _taking_proxies(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Record the calls of a function that knows nothing of proxies, such as `math.sqrt`."""
+
+    @functools.wraps(function)
+    def recorded(*args: Any, **kwargs: Any) -> Any:
+        if proxies := items_in((args, kwargs), Traced):
+            return proxies[0].tracer.create_proxy("call_function", function, args, kwargs)
+        return function(*args, **kwargs)
+
+    return recorded
+
+
+def patch_for_proxies(undo: Undo, namespaces: Collection[dict[str, Any]]) -> None:
+    """Make some functions of torch and math take proxies, and `isinstance` and `len` in these globals."""
+    undo.patch(vars(torch), "is_tensor", lambda value: _isinstance(value, torch.Tensor))
+    for name in ("zeros", "ones", "empty", "rand", "randn"):
+        undo.patch(vars(torch), name, _packing_sizes(getattr(torch, name), skip=0))
+    for name in ("expand", "repeat", "view", "reshape", "new_zeros", "new_ones", "new_empty"):
+        if name not in vars(torch.Tensor):
+            undo.patch(torch.Tensor, name, _packing_sizes(getattr(torch.Tensor, name), skip=1))
+    for namespace in (vars(math), *namespaces):
+        for name, value in list(namespace.items()):
+            if id(value) in _MATH:
+                undo.patch(namespace, name, _taking_proxies(value))
+    # What was given to `torch.fx.wrap`. A function of the user's is traced through, as it needs its source.
+    for (_, name), namespace in list(fx._symbolic_trace._wrapped_fns_to_patch.items()):
+        function = namespace.get(name, vars(builtins).get(name))
+        if callable(function) and leaves.is_portable(function):
+            undo.patch(namespace, name, _taking_proxies(function))
+    for namespace in namespaces:
+        for name, shadow in (("isinstance", _isinstance), ("len", _len)):
+            if name not in namespace:
+                undo.patch(namespace, name, shadow)

@@ -1,5 +1,6 @@
 """The interpreter."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ def run(root: nn.Module, steps: dict[str, Step], result: Any, given: dict[str, A
             values[name] = _input(name, step, given)
         else:
             try:
-                values[name] = _compute(root, step, *substitute((step.args, step.kwargs), look_up))
+                values[name] = _compute(root, step, look_up)
             except Exception as error:
                 error.add_note(f"In the Network's node {name!r}.")
                 raise
@@ -63,15 +64,18 @@ def _input(name: str, step: Step, given: dict[str, Any]) -> Any:
     return value
 
 
-def _compute(root: nn.Module, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _compute(root: nn.Module, step: Step, look_up: Callable[[Value], Any]) -> Any:
     if step.kind == "tensor":
         return tensor_at(root, step.target)
     if step.kind == "training":
         return module_at(root, step.target).training
     if step.kind not in ("module", "function"):
         raise GraphserError(f"This graphser knows no step of the kind {step.kind!r}. Upgrade it.")
+    args, kwargs, when, grad = substitute((step.args, step.kwargs, *step.conditions()), look_up)
+    if not when:
+        return None
     operation = module_at(root, step.target) if step.kind == "module" else step.target
-    if step.no_grad:
-        with torch.no_grad():
-            return operation(*args, **kwargs)
-    return operation(*args, **kwargs)
+    if grad is None:
+        return operation(*args, **kwargs)
+    with torch.enable_grad() if grad else torch.no_grad():
+        return operation(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from graphser.errors import GraphserError
 
@@ -19,6 +19,13 @@ class Value:
             f"The node {self.node!r} has no value yet to index or unpack. "
             "Make that a node too: net.add(name, operator.getitem, value, 0)."
         )
+
+
+class Conditions(NamedTuple):
+    """Whether a step runs, and how. Either may be the `Value` of a node that tells."""
+
+    when: Any  # if this is false the step is skipped, and its value is None
+    grad: Any  # the grad mode that it runs in, or None for the caller's
 
 
 @dataclass(frozen=True)
@@ -41,8 +48,38 @@ class Step:
     kwargs: dict[str, Any] = field(default_factory=dict)
     no_grad: bool = False
 
+    def conditions(self) -> Conditions:
+        return _WITHOUT_GRAD if self.no_grad else _ALWAYS
+
     def reads(self) -> list[str]:
-        return nodes_in((self.args, self.kwargs))
+        return nodes_in((self.args, self.kwargs, *self.conditions()))
+
+
+_ALWAYS = Conditions(when=True, grad=None)
+_WITHOUT_GRAD = Conditions(when=True, grad=False)
+
+
+@dataclass(frozen=True)
+class ConditionalStep(Step):
+    """A step with `Conditions` of its own.
+
+    It is a class apart, since a repository's keys hash the fields of each `Step`.
+    """
+
+    when: Any = True
+    grad: Any = None
+
+    def conditions(self) -> Conditions:
+        return Conditions(self.when, self.grad)
+
+
+def call_step(
+    kind: Any, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], when: Any = True, grad: Any = None
+) -> Step:
+    """Make a step with these `Conditions`: a plain `Step`, if that can express them."""
+    if (when, grad) in (_ALWAYS, _WITHOUT_GRAD):
+        return Step(kind, target, args, kwargs, no_grad=grad is False)
+    return ConditionalStep(kind, target, args, kwargs, when=when, grad=grad)
 
 
 def substitute(nest: Any, replace: Callable[[Any], Any], kind: type = Value) -> Any:

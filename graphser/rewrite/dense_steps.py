@@ -43,6 +43,10 @@ class DenseNetwork:
                 self.net._steps[node] = step
             elif step.kind == "tensor":
                 raise refusal(self.prefix + node, "a tensor", "is used directly, not through a layer")
+            elif step.conditions().when is not True:
+                raise refusal(
+                    self.prefix + node, "a step", "runs in only one of training and evaluation mode"
+                )
             elif step.kind == "module":
                 self._layer(node, step, module_at(source, step.target))
             else:
@@ -75,7 +79,7 @@ class DenseNetwork:
             mode = dense.training
             path = self._add_layer(f"{node}_dense", dense)
             dense.training = mode
-        self.net._steps[node] = Step("module", path, step.args, step.kwargs, step.no_grad)
+        self.net._steps[node] = replace(step, kind="module", target=path)
 
     def _function(self, node: str, step: Step) -> None:
         label = getattr(step.target, "__name__", repr(step.target))

@@ -18,6 +18,8 @@ from torch import nn
 import graphser
 from graphser import GraphserError, trace
 
+pytestmark = pytest.mark.filterwarnings("ignore:The traced .* is unchecked")
+
 X = zoo.data(4, 6) - 0.5
 
 
@@ -244,8 +246,6 @@ def uses_autocast(m, x):
             r"(?s)branches on a tensor.*test_trace.py:\d+.*x.sum\(\) > 0",
         ),
         (lambda m, x: x if m.count > 0 else -x, "branches on a tensor"),
-        (lambda m, x: x if m.training else -x, "branches on `self.training`"),
-        (lambda m, x: -x if m.training is True else x, "branches on `self.training`"),
         (lambda m, x: sum(row for row in x), "loops over"),
         (lambda m, x: x if random.random() < 2 else -x, "draws from `random`"),
         (lambda m, x: x * np.random.rand(), "draws from `random`"),
@@ -259,7 +259,6 @@ def uses_autocast(m, x):
         (uses_autocast, "autocast"),
         (switches_a_mode, "the mode of 'bn'"),
         (borrows_a_setting, "attribute 'bn.eps'"),
-        (lambda m, x: x if m.bn.training else -x, "branches on `self.training`"),
         (lambda m, x: x if x.dtype in {torch.float32} else -x, "`dtype` up in a set"),
         (lambda m, x: x * np.cbrt(x.size(0)), "NumPy's `cbrt`"),
     ],
