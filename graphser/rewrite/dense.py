@@ -28,6 +28,7 @@ from graphser.rewrite.dense_layers import (
 )
 from graphser.rewrite.dense_steps import DenseNetwork
 from graphser.rewrite.examples import models_with_examples
+from graphser.rewrite.sharing import holders_outside, lies_in
 from graphser.transforms.patterns import Index
 
 _SPATIAL = *CONVS, *MAX_POOLS, *AVG_POOLS
@@ -39,10 +40,21 @@ def make_dense(index: Index, example_inputs: Any) -> None:
     models = models_with_examples(index, example_inputs, lambda m: isinstance(m, (*_SPATIAL, nn.Linear)))
     if not models:
         raise RestoreError("dense=True: there is no convolution, pool or Linear to make dense.")
+    _refuse_shared(index, {name: model for name, (model, _) in models.items()})
     with recording_paused():
         twins = [_dense_twin(name, model, inputs) for name, (model, inputs) in models.items()]
     for (model, _), twin in zip(models.values(), twins):
         model.__class__, model.__dict__ = type(twin), vars(twin)
+
+
+def _refuse_shared(index: Index, models: dict[str, nn.Module]) -> None:
+    """A model is changed in place, which no module may see but those that its name leads through."""
+    outsiders = holders_outside(index, models.values())
+    for name, model in models.items():
+        for holder in outsiders.get(id(model), ()):
+            if not lies_in(name, holder):
+                why = f"is shared with {holder!r}, which would change too; load it alone, with only="
+                raise refusal(name, type(model).__name__, why)
 
 
 def _dense_twin(name: str, model: nn.Module, inputs: tuple[Any, ...] | None) -> nn.Module:

@@ -1,6 +1,5 @@
 """`batchnorm="fold"`: merge each batch norm into the layer before it, where that keeps the outputs."""
 
-import warnings
 from collections import Counter
 from typing import Any
 
@@ -8,20 +7,29 @@ import torch
 from torch import nn
 
 from graphser._core import RECORDING
+from graphser._terminal import warn
 from graphser.errors import RestoreError
 from graphser.network.example_runs import difference, tensors_in, trial
 from graphser.network.ops import snapshot
 from graphser.rewrite.examples import models_with_examples
 from graphser.rewrite.fold_watch import Watch, memory_of
+from graphser.rewrite.sharing import holders_outside
 from graphser.transforms import batchnorm, modes
 from graphser.transforms.patterns import Index
 
 _CONVS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 
 
-@torch.inference_mode(False)
 def fold(index: Index, names: list[str], example_inputs: Any) -> None:
     """Fold these batch norms in place. Those that cannot be folded become const."""
+    with torch.inference_mode(False):
+        obstacles = _fold(index, names, example_inputs)
+    if kept := [f"  {name}: {why}" for name, why in obstacles.items() if why]:
+        warn("These batch norms cannot be folded. Those that keep statistics are const instead:", *kept)
+
+
+def _fold(index: Index, names: list[str], example_inputs: Any) -> dict[str, str | None]:
+    """Return for each batch norm why it was not folded, or None."""
     norms = {name: index.modules[name] for name in names}
     for norm in filter(batchnorm.has_statistics, norms.values()):
         modes.set_mode(norm, "const")
@@ -34,16 +42,15 @@ def fold(index: Index, names: list[str], example_inputs: Any) -> None:
         for tensor in (*module._parameters.values(), *module._buffers.values())
         if tensor is not None
     )
-    obstacles = {name: _obstacle(norm, watches, holders) for name, norm in norms.items()}
+    outsiders = holders_outside(index, [model for model, _ in models.values()])
+    obstacles = {name: _obstacle(norm, watches, holders, outsiders) for name, norm in norms.items()}
     for name, norm in norms.items():
         if not obstacles[name]:
             _merge(next(p.layer for watch in watches for p in watch.feeds[norm] if p), norm)
             batchnorm.remove(norm)
     for (model, inputs), (expected, _) in zip(models.values(), observed):
         _verify(model, inputs, expected)
-    if kept := [f"  {name}: {why}" for name, why in obstacles.items() if why]:
-        heading = "These batch norms cannot be folded. Those that keep statistics are const instead:"
-        warnings.warn("\n".join([heading, *kept]), stacklevel=5)
+    return obstacles
 
 
 def _observe(name: str, model: nn.Module, inputs: tuple[Any, ...]) -> tuple[list[torch.Tensor], list[Watch]]:
@@ -66,7 +73,9 @@ def _observe(name: str, model: nn.Module, inputs: tuple[Any, ...]) -> tuple[list
     return expected, watches
 
 
-def _obstacle(norm: nn.Module, watches: list[Watch], holders: Counter[Any]) -> str | None:
+def _obstacle(
+    norm: nn.Module, watches: list[Watch], holders: Counter[Any], outsiders: dict[int, list[str]]
+) -> str | None:
     """Say why folding this batch norm could change an output."""
     feeds = [product for watch in watches for product in watch.feeds[norm]]
     if not batchnorm.has_statistics(norm):
@@ -91,6 +100,9 @@ def _obstacle(norm: nn.Module, watches: list[Watch], holders: Counter[Any]) -> s
         return "the output of the layer before is also used elsewhere"
     if any(holders[memory_of(parameter)] > 1 for parameter in layer.parameters()):
         return "the layer before has a tied weight or bias"
+    for member in (layer, norm, *layer.parameters()):
+        if names := outsiders.get(id(member)):
+            return f"it or the layer before is shared with {names[0]!r}, which example_inputs do not run"
     if any(watch.read_directly & {layer, norm} for watch in watches):
         return "its tensors, or those of the layer before, are read directly"
     return None

@@ -13,6 +13,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from graphser._core import TorchSwitches, Undo
+from graphser.network.example_runs import Snapshot
 from graphser.network.steps import items_in
 
 
@@ -52,12 +54,14 @@ class Watch(TorchDispatchMode):
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Keep the model's outputs until the block has ended, so that they count as uses."""
-        with contextlib.ExitStack() as hooks:
+        with Undo() as undo:
             for layer in self.layers:
-                hooks.enter_context(layer.register_forward_pre_hook(self._before, with_kwargs=True))
-                hooks.enter_context(layer.register_forward_hook(self._after, prepend=True, always_call=True))
-            with self:
-                yield
+                undo.add(Snapshot(layer).restore)
+                layer.register_forward_pre_hook(self._before, with_kwargs=True)
+                layer.register_forward_hook(self._after, prepend=True, always_call=True)
+            undo.add(TorchSwitches().restore)  # in place of `__exit__`, which an interrupt can make fail
+            self.__enter__()
+            yield
         for memory, product in self.products.items():
             product.outlives_the_run = memory is None or not memory.expired()
 

@@ -119,3 +119,25 @@ def test_the_command(tmp_path, capsys):
     image = torch.randn(1, 2, 11, dtype=torch.double)
     windows = [model(image[..., start : start + 7]) for start in range(5)]
     torch.testing.assert_close(graphser.load(target)(image), torch.stack(windows, -1))
+
+
+def test_a_model_that_another_one_holds_is_not_changed_under_it():
+    body = nn.Sequential(nn.Conv1d(1, 2, 2), nn.MaxPool1d(2))
+    saved = {"body": body, "whole": nn.Sequential(body, nn.Conv1d(2, 1, 2))}
+    with pytest.raises(graphser.RestoreError, match="'body' .* is shared with 'whole'"):
+        graphser.rebuild(saved, dense=True, example_inputs={"body": (torch.zeros(1, 1, 3),)})
+
+    x = torch.rand(1, 1, 9)
+    loaded = graphser.rebuild(saved, dense=True, example_inputs={"whole": (torch.zeros(1, 1, 5),)})
+    assert torch.equal(loaded["body"](x), body(x)) and loaded["whole"](x).shape == (1, 1, 5)
+
+
+class Noisy(nn.Conv1d):
+    def forward(self, x):
+        return super().forward(x + torch.randn_like(x) if self.training else x)
+
+
+def test_a_step_for_one_mode_is_refused():
+    net = graphser.trace(Noisy(1, 1, 2), (torch.rand(1, 1, 2),))
+    with pytest.raises(graphser.RestoreError, match="only one of training and evaluation"):
+        graphser.rebuild(net, dense=True)

@@ -99,6 +99,41 @@ def test_a_dict_of_models_with_control_flow():
         torch.testing.assert_close(folded[name](*inputs), saved[name](*inputs))
 
 
+def in_a_list(layer):
+    other = Pair(plain)
+    del other.bn
+    other.layers = [layer]
+    return other
+
+
+@pytest.mark.parametrize(
+    "share",
+    [lambda stem: nn.Sequential(stem, nn.Tanh()), in_a_list, lambda stem: stem, lambda stem: stem.weight],
+    ids=["child", "list", "itself", "weight"],
+)
+def test_a_layer_that_the_rest_of_the_file_shares_is_not_folded(share):
+    x = torch.randn(4, 4)
+    model = settled(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.BatchNorm1d(4)), x)
+    with pytest.warns(UserWarning, match="a.1: .*shared with 'b") as caught:
+        folded = graphser.rebuild({"a": model, "b": share(model[0])}, batchnorm="fold", example_inputs=(x,))
+    assert caught[0].filename == __file__
+    assert norms(folded["a"]) == [folded["a"][1]]
+    assert torch.equal(folded["a"][0].weight, model[0].weight)
+    torch.testing.assert_close(folded["a"](x), model(x))
+
+
+def test_a_shared_pair_is_folded_if_every_model_that_holds_it_is_run():
+    x = torch.randn(4, 4)
+    stem = settled(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), x)
+    saved = {"a": nn.Sequential(stem, nn.Tanh()).eval(), "b": nn.Sequential(*stem, nn.ReLU()).eval()}
+    folded = graphser.rebuild(saved, batchnorm="fold", example_inputs=(x,))
+    for name, model in saved.items():
+        assert not norms(folded[name])
+        torch.testing.assert_close(folded[name](x), model(x))
+    with pytest.warns(UserWarning, match="shared with 'b"):
+        graphser.rebuild(saved, batchnorm="fold", example_inputs={"a": (x,)})
+
+
 def test_a_change_of_output_is_an_error():
     x = torch.randn(4, 4)
     model = settled(Pair(lambda m, x: m.bn(m.fc(x)) + (m.fc.weight.tolist()[0][0] * 100)), 10 * x)
@@ -117,7 +152,7 @@ def test_missing_or_wrong_examples(inputs, message):
 
 def test_the_command(tmp_path):
     model, x, path = zoo.trained_resnet(), zoo.data(2, 3, 8, 8), str(tmp_path / "net.gser")
-    graphser.save(graphser.trace(model), path)
+    graphser.save(graphser.trace(model, (x,)), path)
     assert not main(["convert", path, path, "--batchnorm", "fold", "--example-shape", "1,3,8,8"])
     assert not norms(graphser.load(path))
     torch.testing.assert_close(graphser.load(path)(x), model(x))
