@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from graphser._core import descendants
-from graphser.errors import GraphserError
+from graphser._core import descendants, own_tensors
+from graphser.errors import GraphserError, Unstorable
 from graphser.pickling.stand_ins import Substitution
 from graphser.rules import rules_for
 
@@ -46,9 +46,42 @@ def portable(model: M) -> M:
         raise GraphserError(
             f"portable takes a torch.nn.Module, not a {type(model).__name__}. Call it on each module."
         )
+    _equip(model)
     for module in descendants(model):
-        _equip(module)
+        _equip_part(module)
     return model
+
+
+def _equip_part(module: nn.Module) -> None:
+    """Equip a module within a model, unless it is a simple layer that pickle handles as it is.
+
+    Such a layer may belong to many models, as the Softplus of GPyTorch's constraints does, or any default
+    argument. Their pickles must not come to need graphser. If it needs help later, it gets it when its
+    parent is pickled.
+    """
+    if "__reduce_ex__" in vars(module):
+        return
+    # A class of the user's with weights may come to hold a tensor from its forward pass.
+    is_simple = type(module).__module__.startswith("torch.nn.") or not own_tensors(module)
+    if module._modules or not is_simple or _needs_help(module):
+        _equip(module)
+
+
+def _needs_help(module: nn.Module) -> bool:
+    """Tell whether pickle or `copy` would treat a module otherwise if it were equipped."""
+    cls = type(module)
+    if hasattr(cls, "__deepcopy__") or cls.__getstate__ is not nn.Module.__getstate__:
+        return True
+    rules = rules_for(cls)
+    usual = rules_for(nn.Module)
+    if (rules.on_fill, rules.on_load) != (usual.on_fill, usual.on_load):
+        return True
+    try:
+        state, _added = _state(module)
+    except Unstorable:  # for the pickler to report
+        return True
+    own = vars(module)
+    return state.keys() != own.keys() or any(state[key] is not own[key] for key in own)
 
 
 def _equip(module: nn.Module) -> None:
@@ -100,7 +133,7 @@ def _state(module: nn.Module) -> tuple[Any, list[str]]:
     """Return the state that the class gives pickle, as the rules edit it, and the keys that they added."""
     for child in module._modules.values():
         if child is not None:
-            _equip(child)  # it may have been added since
+            _equip_part(child)  # it may have been added or changed since
     rules = rules_for(type(module))
     state = rules.stored_class.__getstate__(module)  # type: ignore[call-arg]
     added = []

@@ -123,6 +123,28 @@ def test_modules_added_later_are_covered():
     assert_same_posterior(repickled(model)[0], model[0])
 
 
+class Swish(nn.Module):
+    def forward(self, x):
+        return x * x.sigmoid()
+
+
+@pytest.mark.parametrize("shared", [gpytorch.constraints.Positive()._transform, Swish(), nn.Linear(2, 2)])
+def test_a_layer_that_other_models_share_stays_as_it_is(shared):
+    attributes = set(vars(shared))
+    model = graphser.portable(nn.Sequential(periodic_gp(), shared))
+    assert_same(repickled(model), model)
+    assert set(vars(shared)) == attributes
+    assert b"graphser" not in pickle.dumps([nn.Sequential(shared), gpytorch.kernels.MaternKernel()])
+
+
+@pytest.mark.parametrize("duplicate", [repickled, copy.deepcopy])
+def test_a_plain_layer_that_is_changed_later_is_covered(duplicate):
+    model = graphser.portable(nn.Sequential(nn.Linear(2, 2)))
+    model[0].register_forward_hook(lambda layer, args, output: output * 0)
+    model[0].last = model[0].weight * 2
+    assert duplicate(model)(torch.ones(2)).tolist() == [0, 0]
+
+
 def test_a_shallow_copy_is_shallow_and_pickles_as_itself():
     model = graphser.portable(periodic_gp())
     twin = copy.copy(model)
