@@ -13,6 +13,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from graphser._core.caching import cached_property
     from graphser._core.calls import argument_value, replace_arguments
     from graphser._core.capture.live_state_dict import live_state_dict
     from graphser._core.capture.recording import recorded_call, set_call
@@ -92,6 +93,7 @@ if TYPE_CHECKING:
     from graphser._core.values.tensors import Pinned
 
 _EXPORTS = {
+    "caching": ["cached_property"],
     "calls": ["argument_value", "replace_arguments"],
     "capture.live_state_dict": ["live_state_dict"],
     "capture.recording": ["recorded_call", "set_call"],

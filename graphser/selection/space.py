@@ -15,6 +15,8 @@ from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
 from linear_operator import to_dense
 from torch import Tensor, nn
 
+from graphser._core import cached_property
+
 
 @dataclass(eq=False)
 class Slot:
@@ -32,11 +34,11 @@ class Slot:
     def name(self) -> str:
         return self.places[0][1].removeprefix("raw_")
 
-    @functools.cached_property
+    @cached_property
     def constraint(self) -> Any:
         return self.owner._modules.get(f"{self.places[0][1]}_constraint")
 
-    @functools.cached_property
+    @cached_property
     def limits(self) -> tuple[Tensor | None, Tensor | None]:
         low, high = self.constraint or (torch.tensor(-torch.inf), torch.tensor(torch.inf))
         return low if low.isfinite().all() else None, high if high.isfinite().all() else None

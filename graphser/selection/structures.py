@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
 from torch import nn
 
-from graphser._core import Undo
+from graphser._core import Undo, cached_property
 from graphser.repository.keys import key_for
 from graphser.selection.identity import Form, form_of, identity_of
 from graphser.selection.space import gram
@@ -39,7 +38,7 @@ class Candidate:
         self.key = key_for(self.kernel)
         self.identity = identity_of(self.kernel)
 
-    @functools.cached_property
+    @cached_property
     def form(self) -> Form:
         return form_of(self.kernel)
 

@@ -8,7 +8,6 @@ Names are looked up in sorted lists, so that a pattern for one layer costs littl
 
 import bisect
 import fnmatch
-import functools
 import re
 import sys
 from collections import Counter
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from graphser._core import join_path
+from graphser._core import cached_property, join_path
 from graphser.errors import RestoreError, suggest
 
 Member = nn.Module | nn.Parameter
@@ -137,11 +136,11 @@ class Index:
     def _starting_with(self, start: str) -> list[str]:
         return _texts_starting_with(start, self._sorted_names)
 
-    @functools.cached_property
+    @cached_property
     def _sorted_names(self) -> list[str]:
         return sorted(self.named)
 
-    @functools.cached_property
+    @cached_property
     def _sorted_natural_names(self) -> list[str]:
         return sorted(self._real_names)
 

@@ -4,13 +4,13 @@ Most modules' `state_dict()` follows from their members, and is never called her
 overridden method may make it differ. Then it is stored, but only `graphser.state_dict` and its kin read it.
 """
 
-import functools
 from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
 from torch import nn
 
+from graphser._core.caching import cached_property
 from graphser._core.capture.copies import Copies
 from graphser._core.capture.live_state_dict import state_dict_without_effects
 from graphser._core.capture.node_state import gives_own_state
@@ -140,7 +140,7 @@ class StateDictWalker(Walker):
         second = owned(self._graph, second)
         return type(first) is type(second) and first == second
 
-    @functools.cached_property
+    @cached_property
     def _skipped_prefixes(self) -> tuple[str, ...]:
         paths = [join_path(name, key) for name, node in self.nodes.items() for key in node.skipped]
         return tuple(f"{path}." for path in paths)

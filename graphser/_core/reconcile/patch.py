@@ -1,7 +1,6 @@
 """Step 5 of a load: apply what was kept of the constructors' work to the assembled model."""
 
 import contextlib
-import functools
 import operator
 import weakref
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graphser._core.caching import cached_property
 from graphser._core.capture.argument_snapshot import is_plain_object
 from graphser._core.reconcile.additions import is_skipped
 from graphser._core.reconcile.merging import Merger
@@ -56,7 +56,7 @@ class _Patcher:
         self._converted: dict[int, Tensor] = {}  # by the id of the constructor's, so that ties hold
         self._new_modules: list[nn.Module] = []
 
-    @functools.cached_property
+    @cached_property
     def _merger(self) -> Merger:
         return Merger(self._model.instances)
 

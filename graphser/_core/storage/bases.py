@@ -5,11 +5,11 @@ bytes, and one that lacks them is found out from its header. What is borrowed is
 since a base is another file, which may have changed.
 """
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from graphser._core.caching import cached_property
 from graphser._core.storage.header import Loan, Loans, damaged
 from graphser.errors import FormatError
 from graphser.graph import Block, Graph, Source
@@ -94,7 +94,7 @@ class BorrowingSource(Source):
     def with_base(self, open_base: Callable[[], Base]) -> "BorrowingSource":
         return BorrowingSource(self._own, self._count, self.loans, self._label, open_base)
 
-    @functools.cached_property
+    @cached_property
     def base(self) -> Base:
         try:
             return self._open_base()
@@ -104,7 +104,7 @@ class BorrowingSource(Source):
                 "Put the base beside the file, or pass base= to load or inspect."
             ) from error.__cause__
 
-    @functools.cached_property
+    @cached_property
     def _base_indices(self) -> dict[int, int]:
         """For each borrowed block, the block of the base that has its bytes."""
         lenders = _blocks_by_content(self.base.graph)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from graphser._core import cached_property
 from graphser.rules import Call, infers
 
 Reader = Callable[[Any], Any]
@@ -84,7 +85,7 @@ class _Rule:
     ) -> None:
         self.cls, self.passes_on, self.convention, self.readers = cls, passes_on, convention, readers
 
-    @functools.cached_property
+    @cached_property
     def plan(self) -> list[tuple[str, Reader | None, Any, bool]]:
         """For each parameter: its name, its reader, its default, and whether it goes by position."""
         plan = []
