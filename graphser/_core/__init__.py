@@ -81,7 +81,6 @@ if TYPE_CHECKING:
     from graphser._core.tensors.memory import dtype_name, dtype_named
     from graphser._core.tensors.placement import Placement, placement
     from graphser._core.tensors.store import TensorStore
-    from graphser._core.torch_switches import TorchSwitches
     from graphser._core.trust.resolver import NEVER, Resolver
     from graphser._core.trust.table import CALLABLE_NAMES, TRUSTED_NAMES
     from graphser._core.undo import Undo, fork_safe_lock, interruptible
@@ -161,7 +160,6 @@ _EXPORTS = {
     "tensors.memory": ["dtype_name", "dtype_named"],
     "tensors.placement": ["Placement", "placement"],
     "tensors.store": ["TensorStore"],
-    "torch_switches": ["TorchSwitches"],
     "trust.resolver": ["NEVER", "Resolver"],
     "trust.table": ["CALLABLE_NAMES", "TRUSTED_NAMES"],
     "undo": ["Undo", "fork_safe_lock", "interruptible"],

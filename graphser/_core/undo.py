@@ -67,6 +67,14 @@ class Undo:
         self.add(_put, owner, name, names.get(name, _ABSENT))
         _put(owner, name, value)
 
+    def enter_mode(self, mode: Any) -> None:
+        """Pass torch's calls through a function or dispatch mode until the block ends.
+
+        Then all `TorchSwitches` are put back. The mode's own `__exit__` would fail after some interrupts.
+        """
+        self.add(_note_torch_switches())
+        mode.__enter__()
+
     def hold(self, lock: Any) -> None:
         """Hold a lock from `fork_safe_lock` until the block ends, unless this thread holds it already."""
         if not lock._is_owned():

@@ -12,7 +12,7 @@ import torch
 from torch import fx, nn
 from torch.fx.proxy import TraceError
 
-from graphser._core import TorchSwitches, Undo
+from graphser._core import Undo
 from graphser.network import leaves, ops
 from graphser.network.assertions import is_asserting
 from graphser.network.example_runs import Snapshot
@@ -128,12 +128,11 @@ class Recorder(fx.proxy.GraphAppendingTracer):
         """
         arguments: dict[str, Any] = {name: self._add(name, step) for name, step in inputs.items()}
         arguments |= {name: step.target for name, step in inputs.items() if step.kind == "fixed"}
-        with Undo(process_wide=True) as patches, Undo() as switches:
+        with Undo(process_wide=True) as patches, Undo() as this_thread:
             self._patch_torch(patches)
             self._patch_model(patches, mode_of)
-            switches.add(TorchSwitches().restore)
+            this_thread.enter_mode(RecordEveryCall(self))  # its end also puts the grad mode back
             torch.set_grad_enabled(self._grad_enabled)
-            RecordEveryCall(self).__enter__()
             result = self._values(self.create_arg(call(arguments)))
         return Recording(self._steps, result, self._origins, self._flags_read)
 

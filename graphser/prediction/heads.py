@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from graphser._core import Undo
 from graphser.errors import GraphserError
 
 _SQUASHING = {"sigmoid", "hardsigmoid", "special_expit"}
@@ -26,9 +27,14 @@ class Head:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Compiled code runs operation by operation meanwhile, since fusing would hide a sigmoid."""
-        compiles = "torch._dynamo" in sys.modules
-        eager = torch.compiler.set_stance("force_eager") if compiles else contextlib.nullcontext()
-        with eager, torch.jit.optimized_execution(False), self._last, self._squashed:
+        with Undo() as undo:
+            if frames := sys.modules.get("torch._dynamo.eval_frame"):
+                undo.add(frames._set_stance, frames._stance)
+                torch.compiler.set_stance("force_eager")
+            undo.add(torch._C._set_graph_executor_optimize, torch._C._get_graph_executor_optimize())
+            torch._C._set_graph_executor_optimize(False)
+            undo.enter_mode(self._last)
+            undo.enter_mode(self._squashed)
             yield
 
     def class_axis(self, scores: torch.Tensor) -> int:

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from graphser._core import Undo
 from graphser.prediction.arrays import map_tensors
 
 # These hand a tensor's values to Python without an operation that could be guarded.
@@ -51,7 +52,9 @@ class Trace(TorchDispatchMode):
         self._outside = self._graph.placeholder("constants")
         # Holding each tensor keeps its id from being reused.
         self._nodes = {id(x): (x, self._graph.placeholder(f"x{i}")) for i, x in enumerate(inputs)}
-        with _Escapes(self), self:
+        with Undo() as undo:
+            undo.enter_mode(_Escapes(self))
+            undo.enter_mode(self)
             self.result = function(*inputs)
 
     def program(self) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from graphser._core import TorchSwitches, Undo
+from graphser._core import Undo
 from graphser.network.example_runs import Snapshot
 from graphser.network.steps import items_in
 
@@ -59,8 +59,7 @@ class Watch(TorchDispatchMode):
                 undo.add(Snapshot(layer).restore)
                 layer.register_forward_pre_hook(self._before, with_kwargs=True)
                 layer.register_forward_hook(self._after, prepend=True, always_call=True)
-            undo.add(TorchSwitches().restore)  # in place of `__exit__`, which an interrupt can make fail
-            self.__enter__()
+            undo.enter_mode(self)
             yield
         for memory, product in self.products.items():
             product.outlives_the_run = memory is None or not memory.expired()

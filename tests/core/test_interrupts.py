@@ -94,8 +94,10 @@ def test_fold():
 
 def test_predict():
     model = Net()
-    files = (*UNDO, *TORCH, "prediction/feed.py", "prediction/batches.py")
-    assert_no_interrupt_leaves_a_mark(lambda: graphser.predict(model, X.numpy(), seed=1), files, model)
+    files = (*UNDO, *TORCH, "prediction/feed.py", "prediction/batches.py", "prediction/heads.py")
+    assert_no_interrupt_leaves_a_mark(
+        lambda: graphser.predict(model, X.numpy(), output="labels", seed=1), files, model
+    )
 
 
 def test_recording():

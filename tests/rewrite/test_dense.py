@@ -132,12 +132,12 @@ def test_a_model_that_another_one_holds_is_not_changed_under_it():
     assert torch.equal(loaded["body"](x), body(x)) and loaded["whole"](x).shape == (1, 1, 5)
 
 
-class Noisy(nn.Conv1d):
+class Noise(nn.Module):
     def forward(self, x):
-        return super().forward(x + torch.randn_like(x) if self.training else x)
+        return x + torch.randn_like(x) if self.training else x
 
 
 def test_a_step_for_one_mode_is_refused():
-    net = graphser.trace(Noisy(1, 1, 2), (torch.rand(1, 1, 2),))
+    net = graphser.trace(nn.Sequential(Noise(), nn.Conv1d(1, 1, 2)), (torch.rand(1, 1, 2),))
     with pytest.raises(graphser.RestoreError, match="only one of training and evaluation"):
         graphser.rebuild(net, dense=True)

@@ -7,6 +7,7 @@ import sys
 import warnings
 
 import torch
+import torch._dynamo
 from torch import nn
 
 from graphser._core import undo
@@ -25,6 +26,7 @@ def process_state():
         ),
         "dispatch modes": torch._C._len_torch_dispatch_stack(),
         "in dispatch mode": torch.utils._python_dispatch.is_in_torch_dispatch_mode(),
+        "compilers": (torch._dynamo.eval_frame._stance, torch._C._get_graph_executor_optimize()),
         "fx": torch.fx._symbolic_trace._is_fx_tracing_flag,
         "random": (torch.get_rng_state().numpy().tobytes(), random.getstate()),
         "warnings": list(warnings.filters),

@@ -36,7 +36,8 @@ def state_dict_without_effects(module: nn.Module) -> Mapping[str, Any]:
     edits = Edits()
     with Undo() as undo:
         undo.add(edits.undo)
-        with edits.watching(module), _ReadOnly(_tensors_under(module)):
+        with edits.watching(module), Undo() as guarded:
+            guarded.enter_mode(_ReadOnly(_tensors_under(module)))
             return live_state_dict(module)
 
 

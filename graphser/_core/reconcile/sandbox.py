@@ -17,7 +17,6 @@ from graphser._core.reconcile.budget import FACTORIES, Budget, dense_size, flat_
 from graphser._core.reconcile.writes import TensorWrites, storage_of
 from graphser._core.registry import Call, rules_for
 from graphser._core.state import descendants, objects_in
-from graphser._core.torch_switches import TorchSwitches
 from graphser._core.trust.table import is_stock_class
 from graphser._core.undo import Undo
 from graphser.graph import Graph
@@ -90,8 +89,7 @@ class Sandbox(TorchFunctionMode):
         with Undo() as undo, contextlib.ExitStack() as stack:
             undo.patch(vars(self.budget), "waived", not budgeted)
             counts_steps = self._charges_results and self._check_arguments(obj, call)
-            undo.add(TorchSwitches().restore)  # in place of `__exit__`, which an interrupt can make fail
-            self.__enter__()
+            undo.enter_mode(self)
             for guard in _guards(cls, call):
                 stack.enter_context(guard(obj, call, result_is_kept))
             if counts_steps:
