@@ -25,7 +25,8 @@ class TorchSwitches:
                 overrides._pop_mode()
             for mode in self._function_modes:
                 overrides._push_mode(mode)
-        while torch._C._len_torch_dispatch_stack() > self._dispatch_depth:
+        # The list keeps the modes alive: torch 2.9 and 2.10 crash if a pop drops the last reference to one.
+        for _ in _python_dispatch._get_current_dispatch_mode_stack()[self._dispatch_depth :]:
             _python_dispatch._pop_mode()
         if _dispatch_flags() != self._dispatch_flags:
             vars(_python_dispatch).update(self._dispatch_flags)

@@ -5,6 +5,7 @@ from types import FrameType
 
 _PADDING = "EXTENDED_ARG", "NOT_TAKEN"
 _MAKING_A_BOOL = "TO_BOOL", "COMPARE_OP"  # from Python 3.13 on, these ask for the truth, and not the jump
+_LOADING_THE_ERROR = ("LOAD_ASSERTION_ERROR", ""), ("LOAD_COMMON_CONSTANT", "AssertionError")  # from 3.14 on
 
 
 def is_asserting(frame: FrameType) -> bool:
@@ -20,4 +21,4 @@ def is_asserting(frame: FrameType) -> bool:
         if_false = next(each for each in code if each.offset >= jump.argval)
     else:
         return False
-    return if_false.opname == "LOAD_ASSERTION_ERROR" or if_false.argval is AssertionError
+    return (if_false.opname, if_false.argrepr) in _LOADING_THE_ERROR

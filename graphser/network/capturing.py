@@ -45,6 +45,7 @@ class Capture:
         self.branches_on_grad_mode = False
 
     def wiring(self) -> Wiring:
+        """Merge both modes. Each module follows its own, if recordings in mixed modes bear that out."""
         evaluation = self._record_faithfully(lambda path: False)
         training = self._record_faithfully(lambda path: True)
         wiring = merge_modes(training, evaluation)
@@ -57,10 +58,16 @@ class Capture:
 
     def _fits(self, wiring: Wiring, modes: dict[str, bool]) -> bool:
         """Tell whether the wiring does what the model does, with its modules in these modes."""
+
+        def mode_of(path: str) -> bool:
+            return modes.get(path, False)
+
         try:
-            recording = self._record_faithfully(lambda path: modes.get(path, False))
+            with _kept_as_it_is(self._model):
+                recording = self._record(mode_of)
         except GraphserError:
             return False
+        recording = self._with_forced_gradients(recording, mode_of)
         reads_the_same = set(recording.flags_read) == modes.keys()
         return reads_the_same and calls_made(wiring, modes) == calls_made(recording, modes)
 

@@ -95,6 +95,8 @@ class _Side:
 
 
 class _Merge:
+    """Aligns the calls of two recordings, as a diff aligns lines, and writes the merged steps."""
+
     def __init__(self, training: Recording, evaluation: Recording, tied: Sequence[str]) -> None:
         self._training = _Side(training)
         self._evaluation = _Side(evaluation)
@@ -114,9 +116,7 @@ class _Merge:
         if self._tied:
             self._flag("")  # its check is due even if nothing differs
 
-        matcher = difflib.SequenceMatcher(
-            None, training.signatures(), evaluation.signatures(), autojunk=False
-        )
+        matcher = difflib.SequenceMatcher(a=training.signatures(), b=evaluation.signatures(), autojunk=False)
         for tag, start, end, other_start, other_end in matcher.get_opcodes():
             in_training = training.calls[start:end]
             in_evaluation = evaluation.calls[other_start:other_end]
@@ -179,11 +179,11 @@ class _Merge:
         mode = self._flag(flag)
         if if_training is True and otherwise is False:
             return mode
-        return self._shared_step(
-            f"{user}.choice", Step("function", ops.choose, (mode, if_training, otherwise))
-        )
+        choice = Step("function", ops.choose, (mode, if_training, otherwise))
+        return self._shared_step(f"{user}.choice", choice)
 
     def _flag(self, path: str) -> Value:
+        """Return the node that tells whether a module is in training mode."""
         if not self._tied:
             return self._own_flag(path)
         modes = {each: self._own_flag(each) for each in self._tied}
@@ -193,6 +193,7 @@ class _Merge:
         return self._shared_step(f"{path}.training".lstrip("."), Step("training", path))
 
     def _shared_step(self, name: str, step: Step) -> Value:
+        """Add a step under this name or a free one like it, unless an equal step is there already."""
         key = _exactly(step)
         if key not in self._shared:
             node = self._new_name(name)

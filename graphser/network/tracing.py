@@ -9,7 +9,7 @@ from torch import nn
 
 from graphser._core import Undo, fork_safe_lock, interruptible
 from graphser._terminal import warn
-from graphser.errors import GraphserError
+from graphser.errors import GraphserError, InvalidValueError
 from graphser.network import leaves, ops
 from graphser.network.capturing import Capture, refusal
 from graphser.network.example_runs import Snapshot, as_arguments, difference, tensors_in, trial
@@ -49,6 +49,10 @@ def trace(
     """
     if not isinstance(model, nn.Module):
         raise GraphserError(f"trace takes an nn.Module, not a {type(model).__name__}.")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise InvalidValueError(
+            "trace cannot follow TorchScript. Trace the model as it was before scripting."
+        )
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise refusal(model, "it has lazy layers that have no weights yet; call it once first")
     if type(model) is Network and leaves.is_leaf(model) and not leaves.has_foreign_hooks(model):

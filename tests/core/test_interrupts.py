@@ -63,7 +63,7 @@ def test_a_step_that_fails_does_not_stop_the_others():
 
 def test_trace():
     model = nn.Sequential(nn.BatchNorm1d(2))
-    files = (*UNDO, "grad_mode.py", "network/tracing.py", "network/example_runs.py")
+    files = ("_core/undo.py", "_core/torch_switches.py", "torch/autograd/grad_mode.py")
     assert_no_interrupt_leaves_a_mark(lambda: graphser.trace(model, (X,)), files, model)
 
 

@@ -325,6 +325,13 @@ def test_other_threads_go_on_and_every_patch_is_undone():
     assert "len" not in globals() and "expand" not in vars(torch.Tensor)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_refused():
+    with pytest.raises(GraphserError, match="TorchScript") as caught:
+        trace(torch.jit.trace(nn.Linear(6, 2), X), (X,))
+    assert isinstance(caught.value, ValueError)
+
+
 def test_the_refusal_names_the_module():
     with pytest.raises(GraphserError, match="In the module '1'"):
         trace(nn.Sequential(nn.ReLU(), Model(lambda m, x: x if x.ndim == 2 else x[None])))
