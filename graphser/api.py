@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from graphser import _core
-from graphser._core import Location, collector_paused, graph_from_bytes, open_graph, with_base
+from graphser._core import Location, collector_paused, graph_from_bytes, interruptible, open_graph, with_base
 from graphser.graph import Graph
 from graphser.options import LoadOptions, Pattern, Patterns, Trust, Trusted, changes_the_model
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+@interruptible
 def save(
     obj: object,
     target: Location,
@@ -55,6 +56,7 @@ def save(
         _core.store_graph(graph, target, durable=durable, storage_options=storage_options, base=base)
 
 
+@interruptible
 def dumps(obj: object, *, metadata: Mapping[Any, Any] | None = None, skip: Patterns = ()) -> bytes:
     """Return the bytes that `save` would write.
 
@@ -73,6 +75,7 @@ def dumps(obj: object, *, metadata: Mapping[Any, Any] | None = None, skip: Patte
         return _core.graph_to_bytes(_core.graph_to_save(obj, metadata, skip))
 
 
+@interruptible
 def load(
     source: Location | Graph,
     *,
@@ -152,6 +155,7 @@ def load(
     return apply_changes(restored, options)
 
 
+@interruptible
 def loads(data: bytes, **options: Unpack[LoadOptions]) -> Any:
     """Rebuild what `dumps` returned.
 
@@ -169,6 +173,7 @@ def loads(data: bytes, **options: Unpack[LoadOptions]) -> Any:
         return load(graph_from_bytes(data), **options)
 
 
+@interruptible
 def rebuild(model: object, **options: Unpack[LoadOptions]) -> Any:
     """Return a new model from a live one, which stays as it is.
 
@@ -222,6 +227,7 @@ def apply(
     return apply_changes(as_restored(obj), LoadOptions(freeze=freeze, unlock=unlock, batchnorm=batchnorm))
 
 
+@interruptible
 def inspect(
     source: Location | Graph, *, storage_options: dict[str, Any] | None = None, base: Location | None = None
 ) -> Graph:

@@ -13,13 +13,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from graphser._core.caching import cached_property
     from graphser._core.calls import argument_value, replace_arguments
     from graphser._core.capture.live_state_dict import live_state_dict
     from graphser._core.capture.recording import recorded_call, set_call
     from graphser._core.capture.replacing import ReplacingWalker
     from graphser._core.capture.state_dicts import StateDictWalker, overrides_any
     from graphser._core.capture.walker import Walker
-    from graphser._core.capture.watching import record_always, recording_paused, watching
+    from graphser._core.capture.watching import record_always, recording_paused, start_watching
     from graphser._core.collector import collector_paused
     from graphser._core.expansion import check_expansion_limit
     from graphser._core.load import restore_graph
@@ -86,6 +87,7 @@ if TYPE_CHECKING:
     from graphser._core.tensors.store import TensorStore
     from graphser._core.trust.resolver import NEVER, Resolver
     from graphser._core.trust.table import CALLABLE_NAMES, TRUSTED_NAMES, is_stock_class
+    from graphser._core.undo import Undo, fork_safe_lock, interruptible
     from graphser._core.values.decoder import Decoder
     from graphser._core.values.functions import uncompiled
     from graphser._core.values.inner_functions import FoundCode, find_code, identify_inner_function
@@ -94,13 +96,14 @@ if TYPE_CHECKING:
     from graphser._core.values.tensors import Pinned
 
 _EXPORTS = {
+    "caching": ["cached_property"],
     "calls": ["argument_value", "replace_arguments"],
     "capture.live_state_dict": ["live_state_dict"],
     "capture.recording": ["recorded_call", "set_call"],
     "capture.replacing": ["ReplacingWalker"],
     "capture.state_dicts": ["StateDictWalker", "overrides_any"],
     "capture.walker": ["Walker"],
-    "capture.watching": ["record_always", "recording_paused", "watching"],
+    "capture.watching": ["record_always", "recording_paused", "start_watching"],
     "collector": ["collector_paused"],
     "expansion": ["check_expansion_limit"],
     "load": ["restore_graph"],
@@ -162,6 +165,7 @@ _EXPORTS = {
     "tensors.store": ["TensorStore"],
     "trust.resolver": ["NEVER", "Resolver"],
     "trust.table": ["CALLABLE_NAMES", "TRUSTED_NAMES", "is_stock_class"],
+    "undo": ["Undo", "fork_safe_lock", "interruptible"],
     "values.decoder": ["Decoder"],
     "values.functions": ["uncompiled"],
     "values.inner_functions": ["FoundCode", "find_code", "identify_inner_function"],

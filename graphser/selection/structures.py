@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
 from torch import nn
 
+from graphser._core import Undo, cached_property
 from graphser.repository.keys import key_for
 from graphser.selection.identity import Form, form_of, identity_of
 from graphser.selection.space import gram
@@ -38,7 +38,7 @@ class Candidate:
         self.key = key_for(self.kernel)
         self.identity = identity_of(self.kernel)
 
-    @functools.cached_property
+    @cached_property
     def form(self) -> Form:
         return form_of(self.kernel)
 
@@ -66,11 +66,8 @@ def prepared(kernel: Kernel) -> Kernel:
 
 def primed(kernel: Kernel, x: torch.Tensor) -> Kernel:
     """Let a kernel make what it makes on first use, such as random features, so that its copies agree."""
-    with (
-        torch.no_grad(),
-        torch.random.fork_rng(devices=[]),
-        contextlib.suppress(Exception),
-    ):  # the fit reports it
+    with Undo() as undo, torch.no_grad(), contextlib.suppress(Exception):  # the fit reports it
+        undo.add(torch.set_rng_state, torch.get_rng_state())
         torch.default_generator.manual_seed(0)
         gram(kernel.train(), x)
     return kernel

@@ -6,11 +6,11 @@ since a base is another file, which may have changed. Only `verify=False` does w
 """
 
 import copy
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from graphser._core.caching import cached_property
 from graphser._core.storage.header import Loan, Loans, damaged
 from graphser.errors import FormatError
 from graphser.graph import Block, Graph, Source
@@ -107,7 +107,7 @@ class BorrowingSource(Source):
         """The source of the base's blocks."""
         return self.base.graph.source.verifying(self._verifies_base)
 
-    @functools.cached_property
+    @cached_property
     def base(self) -> Base:
         try:
             return self._open_base()
@@ -117,7 +117,7 @@ class BorrowingSource(Source):
                 "Put the base beside the file, or pass base= to load or inspect."
             ) from error.__cause__
 
-    @functools.cached_property
+    @cached_property
     def _base_indices(self) -> dict[int, int]:
         """For each borrowed block, the block of the base that has its bytes."""
         lenders = _blocks_by_content(self.base.graph)
