@@ -1,7 +1,6 @@
 """The `GraphManager`, after that of ELEKTRONN2."""
 
 import contextlib
-import inspect
 import os
 import sys
 from collections.abc import Callable, Set
@@ -17,6 +16,7 @@ from graphser._core import (
     join_path,
     recorded_call,
     set_call,
+    signature_of,
     watching,
 )
 from graphser.errors import GraphserError, suggest
@@ -342,7 +342,7 @@ class GraphManager:
 
 def _needs_no_arguments(cls: type) -> bool:
     """Tell whether `cls()` fits the signature of the constructor."""
-    for parameter in inspect.signature(cls).parameters.values():
+    for parameter in signature_of(cls).parameters.values():
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if parameter.default is parameter.empty and not is_variadic:
             return False

@@ -6,7 +6,6 @@ given and to their subclasses, unless its docstring says otherwise.
 """
 
 import contextlib
-import inspect
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Self, TypeVar
@@ -27,6 +26,7 @@ from graphser._core import (
     register_rule,
     replace_arguments,
     rules_for,
+    signature_of,
     unregister_rule,
     version_of,
 )
@@ -209,7 +209,7 @@ def _checked_call(label: str, cls: type, result: Any) -> Call | None:
         case (tuple() | list() as args, dict() as kwargs):
             try:
                 with contextlib.suppress(ValueError):  # a class that is written in C may have no signature
-                    inspect.signature(cls).bind(*args, **kwargs)
+                    signature_of(cls).bind(*args, **kwargs)
             except TypeError as error:
                 raise SaveError(
                     f"{label} gives arguments that {cls.__name__} does not take: {error}."

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     )
     from graphser._core.restore.finish import Restored
     from graphser._core.save import graph_to_save
+    from graphser._core.signatures import signature_of
     from graphser._core.state import (
         BLANK,
         NON_PERSISTENT,
@@ -120,6 +121,7 @@ _EXPORTS = {
     ],
     "restore.finish": ["Restored"],
     "save": ["graph_to_save"],
+    "signatures": ["signature_of"],
     "state": [
         "BLANK",
         "NON_PERSISTENT",

@@ -1,6 +1,5 @@
 """Constructor calls by the names of their arguments: the defaults that apply, and replacing arguments."""
 
-import inspect
 from collections.abc import Mapping
 from inspect import Parameter
 from typing import Any
@@ -9,6 +8,7 @@ from torch import nn
 
 from graphser._core.names import MISSING
 from graphser._core.registry import Call, rules_for
+from graphser._core.signatures import signature_of
 from graphser.errors import RestoreError, suggest
 
 _BY_POSITION = Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD
@@ -17,7 +17,7 @@ _BY_KEYWORD = Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY
 
 def _parameters(cls: type) -> list[Parameter]:
     """List the parameters of a class's constructor, without `self`."""
-    return list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
+    return list(signature_of(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
 
 
 def _positional_names(cls: type, call: Call) -> list[str]:

@@ -1,6 +1,5 @@
 """The collective load: rebuild the model without values, shard it, and let each rank read its part."""
 
-import inspect
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from graphser import api
 from graphser._changes import apply_changes
-from graphser._core import Restored, local_path, open_graph, placement, restore_graph
+from graphser._core import Restored, local_path, open_graph, placement, restore_graph, signature_of
 from graphser.distributed import fsdp, shards
 from graphser.distributed.filling import Filling
 from graphser.distributed.ranks import Ranks
@@ -52,7 +51,7 @@ def load(
             shard(whole[0])
             ranks.each(lambda: filling.fill(Path(), None, {}))  # so that optimizers follow; nothing is read
         return whole[0]
-    inspect.signature(api.load).bind(source, **options)  # so that a misspelt option is a TypeError here too
+    signature_of(api.load).bind(source, **options)  # so that a misspelt option is a TypeError here too
     restored, manifest, folder = ranks.each(lambda: _restore(Path(source).expanduser(), options, ranks))
     device = placement(options.get("device"), None, False).device
     if not ranks.grouped:

@@ -6,7 +6,6 @@ in eval mode, where `_original_train_inputs` has the given ones.
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +17,7 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.models import ExactGP
 from torch import nn
 
-from graphser._core import join_path
+from graphser._core import join_path, signature_of
 from graphser.errors import RestoreError
 from graphser.rules import (
     OverrideEffects,
@@ -120,7 +119,7 @@ def _without_retransforming(model: Model) -> Iterator[None]:
 
     Transforming them back and forth is needless then, and fails for variational and Kronecker models.
     """
-    has_option = "keep_transforms" in inspect.signature(model.load_state_dict).parameters
+    has_option = "keep_transforms" in signature_of(model.load_state_dict).parameters
     is_needless = not _has_values_to_load(model, "outcome_transform")
     if not (has_option and is_needless) or "load_state_dict" in vars(model):
         yield

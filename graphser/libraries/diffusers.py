@@ -1,12 +1,12 @@
 """diffusers: a model comes back by its constructor, whose arguments `@register_to_config` has noted."""
 
-import inspect
 from typing import Any
 
 import torch
 from diffusers import ModelMixin, SchedulerMixin
 from diffusers.hooks.group_offloading import ModuleGroup
 
+from graphser._core import signature_of
 from graphser.rules import Call, Unstorable, infers, on_save, precision
 
 
@@ -16,7 +16,7 @@ def call_from_config(model: ModelMixin) -> Call | None:
     is_decorated = hasattr(type(model).__init__, "__wrapped__")  # otherwise the config is a base class's
     if config is None or not is_decorated:
         return None
-    parameters = inspect.signature(type(model)).parameters.values()
+    parameters = signature_of(type(model)).parameters.values()
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     if any(each.name not in config and each.default is each.empty for each in named):
         return None

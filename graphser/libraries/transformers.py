@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
+from graphser._core import signature_of
 from graphser.errors import RestoreError, suggest
 from graphser.rules import (
     Call,
@@ -45,7 +46,7 @@ _FETCHING_PACKAGES = "transformers", "kernels", "huggingface_hub"
 
 
 def _named_parameters(cls: type) -> list[inspect.Parameter]:
-    parameters = inspect.signature(cls).parameters.values()
+    parameters = signature_of(cls).parameters.values()
     return [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 

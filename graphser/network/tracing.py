@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 import random
 import threading
 import traceback
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 from torch import fx, nn
 
+from graphser._core import signature_of
 from graphser.errors import GraphserError
 from graphser.network import leaves, ops
 from graphser.network.example_runs import Snapshot, as_arguments, difference, tensors_in, trial
@@ -90,7 +90,7 @@ def _check_train(model: nn.Module) -> None:
 
 def _inputs(model: nn.Module, examples: tuple[Any, ...] | None) -> tuple[dict[str, Step], _Call]:
     """Return the input steps, and a function that calls the model, hooks and all, with their values."""
-    parameters = list(inspect.signature(model.forward).parameters.values())
+    parameters = list(signature_of(model.forward).parameters.values())
     by_position = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     by_name = [p.name for p in parameters if p.kind == p.KEYWORD_ONLY]
     for rest in (p.name for p in parameters if p.kind == p.VAR_POSITIONAL):

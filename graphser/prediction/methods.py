@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 import torch
 
+from graphser._core import signature_of
 from graphser.errors import GraphserError
 from graphser.prediction import compiling
 from graphser.prediction.arrays import Placement, as_array, map_tensors, to_numpy, to_tensor
@@ -92,7 +93,7 @@ class _Flow:
     """A decorated method, until its class exists: then plain functions take its place."""
 
     def __init__(self, method: Callable[..., Any], specs: list[_Spec], compile: bool) -> None:
-        self.method, self.compile, self.signature = method, compile, inspect.signature(method)
+        self.method, self.compile, self.signature = method, compile, signature_of(method)
         names = list(self.signature.parameters)[1:]
         if len(specs) > len(names):
             raise GraphserError(

@@ -20,6 +20,7 @@ from torch import nn
 from torch.distributions import Distribution
 from torch.distributions.utils import lazy_property
 
+from graphser._core import signature_of
 from graphser.network import Network
 from graphser.rules import package_of
 
@@ -112,7 +113,7 @@ def _layout(cls: type) -> _Layout:
     arguments: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         if inspect.isfunction(constructor := vars(base).get("__init__")):
-            for name, parameter in inspect.signature(constructor).parameters.items():
+            for name, parameter in signature_of(constructor).parameters.items():
                 if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                     arguments[name] = parameter.default if _is_stock(base) else _NO_DEFAULT
     changing = _NEVER | {name.lstrip("_") for name in _assigned(cls.__mro__, "forward", "train")}

@@ -1,7 +1,6 @@
 """`load_into`: fills a model that is built already."""
 
 import contextlib
-import inspect
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, Protocol, runtime_checkable
@@ -12,7 +11,15 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
 from graphser._changes import clear_caches
-from graphser._core import Location, descendants, graph_to_save, live_state_dict, overrides_any, own_tensors
+from graphser._core import (
+    Location,
+    descendants,
+    graph_to_save,
+    live_state_dict,
+    overrides_any,
+    own_tensors,
+    signature_of,
+)
 from graphser.errors import GraphserError, RestoreError
 from graphser.graph import Graph
 from graphser.rules import rules_for
@@ -181,7 +188,7 @@ def _fill(model: nn.Module, own: Mapping[str, Any], matching: Matching) -> None:
     for key, value in own.items():
         if key in given_keys or id(value) not in member_ids:
             state[key] = left[key] if key in left else by_tensor.get(id(value), value)
-    takes_strict = list(inspect.signature(model.load_state_dict).parameters)[1:]
+    takes_strict = list(signature_of(model.load_state_dict).parameters)[1:]
     model.load_state_dict(state, **({"strict": False} if takes_strict else {}))
 
 

@@ -7,7 +7,6 @@ every name before it is called, and sets no dunder attribute.
 import contextlib
 import copyreg
 import functools
-import inspect
 import types
 from typing import Any
 
@@ -16,6 +15,7 @@ import torch
 from graphser._core.expansion import check_expansion_limit
 from graphser._core.names import global_name
 from graphser._core.registry import Rules, rules_for
+from graphser._core.signatures import signature_of
 from graphser._core.state import slots_of, state_with_slots
 from graphser._core.values.attributes import (
     note_dunders,
@@ -196,7 +196,7 @@ def _new_needs_arguments(cls: type) -> bool:
     if not isinstance(new, types.FunctionType):
         return False
     try:
-        inspect.signature(new).bind(cls)
+        signature_of(new).bind(cls)
     except TypeError:
         return True
     return False

@@ -7,7 +7,6 @@ them from the covariance of its pseudo-observations. Nothing else in the new mod
 
 import copy
 import dataclasses
-import inspect
 import pickle
 from collections.abc import Collection
 from typing import Any
@@ -20,6 +19,8 @@ from gpytorch.utils.memoize import add_to_cache
 from gpytorch.variational._variational_strategy import _BaseExactGP
 from linear_operator.operators import DenseLinearOperator, LinearOperator, RootLinearOperator
 from torch import Tensor
+
+from graphser._core import signature_of
 
 # Up to so many points the factors are always kept, so that predictions agree to the last bit.
 _FEW_POINTS = 128
@@ -70,7 +71,7 @@ def takes_only_inputs(model: ExactGP) -> bool:
     if type(model) is _BaseExactGP:  # it ignores its keywords
         return True
     try:
-        parameters = inspect.signature(model.forward).parameters.values()
+        parameters = signature_of(model.forward).parameters.values()
     except (TypeError, ValueError):
         return False
     named = [each for each in parameters if each.kind is not each.VAR_POSITIONAL]

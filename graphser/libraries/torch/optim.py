@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from graphser._core import signature_of
 from graphser.rules import Call, Pinned, infers, on_load, on_save, replace_pickling
 
 # Scalars that stay in full precision whatever the parameter's dtype: of most optimizers, NAdam and ASGD.
@@ -26,7 +27,7 @@ replace_pickling(Optimizer)  # which would drop the hooks, and all attributes of
 
 def keywords(optimizer: Optimizer, settings: dict[str, Any]) -> dict[str, Any]:
     """Return those of the settings that the optimizer's constructor takes."""
-    accepted = inspect.signature(type(optimizer)).parameters
+    accepted = signature_of(type(optimizer)).parameters
     return {key: value for key, value in settings.items() if key in accepted and key != "params"}
 
 

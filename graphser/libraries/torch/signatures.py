@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from graphser._core import signature_of
 from graphser.rules import Call, infers
 
 Reader = Callable[[Any], Any]
@@ -115,7 +116,7 @@ class _Rule:
 
 def _parameters(cls: type, passes_on: tuple[type, ...]) -> dict[str, inspect.Parameter]:
     found: dict[str, inspect.Parameter] = {}
-    _, *own = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
+    _, *own = signature_of(cls.__init__).parameters.values()  # type: ignore[misc]
     for parameter in own:
         if parameter.kind is parameter.VAR_KEYWORD:
             for base in passes_on:
