@@ -8,6 +8,7 @@ import builtins
 import dis
 import gc
 import inspect
+import re
 import sys
 import types
 from collections.abc import Collection, Iterator
@@ -20,6 +21,7 @@ from graphser.graph import Name
 from graphser.graph.entries import InnerFunctionEntry
 
 FoundCode = tuple[types.CodeType, dict[str, Any]]  # the code, and the globals to run it with
+_COMPREHENSION = re.compile(r"<(list|set|dict)comp>\.")
 
 
 def identify_inner_function(function: types.FunctionType) -> tuple[Name, str]:
@@ -98,12 +100,14 @@ def _candidates(enclosing: Any, name: Name) -> Iterator[FoundCode]:
         outer = [(code, vars(enclosing)) for code in _top_level_code(enclosing)]
     else:
         outer = [(function.__code__, function.__globals__) for function in _functions(enclosing)]
-    wanted = _inner_part(name.qualname)
+    wanted = _inner_part(_without_comprehensions(name.qualname))
     for outer_code, namespace in outer:
         pending = [outer_code]
         while pending:
             code = pending.pop()
-            qualname = code.co_qualname if is_module else _inner_part(code.co_qualname)
+            qualname = _without_comprehensions(code.co_qualname)
+            if not is_module:
+                qualname = _inner_part(qualname)
             if "<" in qualname and qualname == wanted:
                 yield code, namespace
             pending += [const for const in code.co_consts if isinstance(const, types.CodeType)]
@@ -119,6 +123,11 @@ def _top_level_code(module: types.ModuleType) -> list[types.CodeType]:
     if compiled is not None:
         return [compiled]
     return [each.__code__ for each in gc.get_referrers(vars(module)) if type(each) is types.FunctionType]
+
+
+def _without_comprehensions(qualname: str) -> str:
+    """Return a qualified name as Python 3.12 and later have it. In 3.11 a comprehension is a part of it."""
+    return _COMPREHENSION.sub("", qualname)
 
 
 def _inner_part(qualname: str) -> str:
