@@ -46,13 +46,20 @@ def encode_function(encoder: Encoder, value: types.FunctionType) -> Term:
 def uncompiled(function: Any) -> Any:
     """Return what `torch.compile` was given, or else the function itself.
 
-    `functools.wraps` copies the marks of a compiled function to any wrapper, so the id is checked too.
+    `functools.wraps` copies the marks of a compiled function to any wrapper, so its module is checked too.
     """
-    while getattr(function, "__dict__", {}).get("_torchdynamo_wrapper_id") == id(function):
+    while _module_of(function) == "torch._dynamo.eval_frame" and hasattr(
+        function, "_torchdynamo_orig_callable"
+    ):
         function = function._torchdynamo_orig_callable
-        if getattr(function, "__globals__", {}).get("__name__") == "torch._dynamo.external_utils":
+        if _module_of(function) == "torch._dynamo.external_utils":
             function = function.__wrapped__  # torch wraps its own functions once more before compiling
     return function
+
+
+def _module_of(function: Any) -> str | None:
+    """Name the module in which a function's code stands, whatever its `__module__` claims."""
+    return function.__globals__.get("__name__") if isinstance(function, types.FunctionType) else None
 
 
 def encode_inner(encoder: Encoder, function: types.FunctionType) -> Entry:
