@@ -14,7 +14,8 @@ class GraphRule(Rule):
         state.pop(_CACHE, None)
 
     def after_load(self, obj: Any) -> None:
-        vars(obj)[_CACHE] = {}
+        if hasattr(Graph(), _CACHE):  # older releases have none
+            vars(obj)[_CACHE] = {}
 
 
 add_rule(Graph, GraphRule())
