@@ -121,6 +121,8 @@ def name_of(thing: Any) -> Name | None:
     """Return a name that leads back to this very object, if it has one."""
     if isinstance(thing, OPERATOR_CLASSES):
         return _cached_name(_OPERATORS_MODULE, str(thing))
+    if thing is np.bool_:  # NumPy 2 calls it `bool`, which NumPy 1 lacks
+        return _cached_name("numpy", "bool_")
     home = home_of(thing)
     if home == "__mp_main__":  # a script, as a spawned process imports it
         home = "__main__"
