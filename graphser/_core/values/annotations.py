@@ -6,6 +6,7 @@ load passes on only what is a type already.
 
 import functools
 import operator
+import sys
 import types
 import typing
 from typing import Any
@@ -21,7 +22,9 @@ from graphser.graph.entries import Entry
 _PRIVATE: Any = typing
 _FORMS = _PRIVATE._SpecialForm, _PRIVATE._SpecialGenericAlias  # such as `Optional` and `List`
 _ALIASES = _PRIVATE._GenericAlias, types.GenericAlias, types.UnionType
-_VARIABLES = typing.TypeVar, typing.ParamSpec, typing.TypeVarTuple, typing.NewType
+_VARIABLES: tuple[type, ...] = typing.TypeVar, typing.ParamSpec, typing.TypeVarTuple, typing.NewType
+if sys.version_info >= (3, 12):
+    _VARIABLES += (typing.TypeAliasType,)  # what a `type` statement makes
 
 # These have no name that a file could use, and calling them does nothing.
 _NAMELESS = {cls.__name__: cls for cls in (types.NoneType, types.EllipsisType, types.NotImplementedType)}
