@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from graphser._core.capture.state_dicts import StateDictWalker, overrides_any
     from graphser._core.capture.walker import Walker
     from graphser._core.capture.watching import record_always, recording_paused, watching
+    from graphser._core.code.bytecode import closure_of
     from graphser._core.collector import collector_paused
     from graphser._core.expansion import check_expansion_limit
     from graphser._core.load import restore_graph
@@ -87,7 +88,7 @@ if TYPE_CHECKING:
     from graphser._core.values.functions import uncompiled
     from graphser._core.values.inner_functions import FoundCode, find_code, identify_inner_function
     from graphser._core.values.param_values import read_tensor
-    from graphser._core.values.source_hash import bytecode_hashes
+    from graphser._core.values.source_hash import Definition, bytecode_hashes, find_definition, source_hashes
     from graphser._core.values.tensors import Pinned
 
 _EXPORTS = {
@@ -98,6 +99,7 @@ _EXPORTS = {
     "capture.state_dicts": ["StateDictWalker", "overrides_any"],
     "capture.walker": ["Walker"],
     "capture.watching": ["record_always", "recording_paused", "watching"],
+    "code.bytecode": ["closure_of"],
     "collector": ["collector_paused"],
     "expansion": ["check_expansion_limit"],
     "load": ["restore_graph"],
@@ -165,7 +167,7 @@ _EXPORTS = {
     "values.functions": ["uncompiled"],
     "values.inner_functions": ["FoundCode", "find_code", "identify_inner_function"],
     "values.param_values": ["read_tensor"],
-    "values.source_hash": ["bytecode_hashes"],
+    "values.source_hash": ["Definition", "bytecode_hashes", "find_definition", "source_hashes"],
     "values.tensors": ["Pinned"],
 }
 _HOME_OF = {name: home for home, names in _EXPORTS.items() for name in names}

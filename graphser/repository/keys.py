@@ -2,13 +2,17 @@
 
 import hashlib
 import json
+import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from graphser.errors import GraphserError
-from graphser.repository.settings import plain, settings_of
+from graphser._core import bytecode_hashes, closure_of, source_hashes
+from graphser.errors import InvalidTypeError, InvalidValueError
+from graphser.repository.former_keys import FUNCTIONS_MARK
+from graphser.repository.outlines import outline_of
+from graphser.repository.settings import Describe, plain, settings_of
 from graphser.rules import rules_for
 
 _KERNEL = "gpytorch.kernels.kernel.Kernel"
@@ -24,16 +28,46 @@ class _Structure(NamedTuple):
 
 
 def key_for(model: Any) -> str:
-    """Return the key of a module, or of a dict, list or tuple of modules and other values."""
+    """Return the key of a module, or of a dict, list or tuple of modules and other values.
+
+    Its first digest is that of release 1, which knew only the outline of a lambda or inner function. A model
+    with such a function gets a second one, which covers all that the function says.
+    """
     if not isinstance(model, nn.Module | Mapping | list | tuple):
-        raise GraphserError(
+        raise InvalidTypeError(
             f"A key needs a module, or a dict, list or tuple of them, not a {type(model).__name__}."
         )
-    walk = _Walk()
-    label, digest, *_ = walk.structure(model)
+    outlined = []
+
+    def outline(function: types.FunctionType) -> list[Any]:
+        outlined.append(function)
+        return [*outline_of(function), closure_of(function)]
+
+    label, digest = _label_and_digest(model, outline)
+    if not outlined:
+        return f"{label}@{digest}"
+    _, whole_digest = _label_and_digest(model, _whole_function)
+    return f"{label}@{digest}{FUNCTIONS_MARK}{whole_digest}"
+
+
+def _label_and_digest(model: Any, describe: Describe) -> tuple[str, str]:
+    walk = _Walk(describe)
+    try:
+        label, digest, *_ = walk.structure(model)
+    except RecursionError:
+        raise InvalidValueError(
+            "The model is nested too deeply for an automatic key. Store it under a key of your own."
+        ) from None
     if len(label) > _LONGEST_LABEL:
         label = label[: _LONGEST_LABEL - 3] + "..."
-    return f"{label}@{_digest(digest, len(walk.parameters))[:8]}"  # the count tells tied from untied
+    return label, _digest(digest, len(walk.parameters))[:8]  # the count tells tied from untied
+
+
+def _whole_function(function: types.FunctionType) -> list[Any]:
+    """List a hash of a function's code, and the values that it holds. Without source, its bytecode counts."""
+    code = function.__code__
+    hashes = source_hashes(code, function.__globals__) or bytecode_hashes(code, function.__globals__)
+    return [hashes[0], function.__defaults__, function.__kwdefaults__, closure_of(function)]
 
 
 def is_kernel(cls: type) -> bool:
@@ -41,7 +75,8 @@ def is_kernel(cls: type) -> bool:
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, describe: Describe) -> None:
+        self._describe = describe
         self.parameters: set[int] = set()
         self._above: set[int] = set()
 
@@ -58,7 +93,11 @@ class _Walk:
         """Values beside the modules, such as an epoch or an optimizer's state, are training's: left out."""
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         kinds = (nn.Module, Mapping, list, tuple)
-        parts = {repr(plain(name)): self.structure(part) for name, part in items if isinstance(part, kinds)}
+        parts = {
+            repr(plain(name, self._describe)): self.structure(part)
+            for name, part in items
+            if isinstance(part, kinds)
+        }
         parts = {name: part for name, part in sorted(parts.items()) if part.label}
         if not parts and len(self._above) > 1:
             return _Structure("", "")
@@ -81,7 +120,7 @@ class _Walk:
         digests = [(name, child.digest) for name, child in children.items()]
         if not isinstance(module, nn.Sequential):  # elsewhere the order of registration means nothing
             digests.sort()
-        facts = [_dotted(cls), settings_of(module, cls), shapes, digests]
+        facts = [_dotted(cls), settings_of(module, cls, self._describe), shapes, digests]
         if operator:
             terms = sorted(map(self.structure, _terms(module)))
             label = operator.join(f"({term.label})" if term.operator else term.label for term in terms)

@@ -11,7 +11,7 @@ import enum
 import functools
 import inspect
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,13 +28,17 @@ _STOCK = ("torch", "gpytorch", "builtins")
 _NEVER = {"self", "training", "validate_args", "device", "dtype", "jitter_val"}  # libraries fill these in
 _NO_DEFAULT = inspect.Parameter.empty
 
+Describe = Callable[
+    [types.FunctionType], list[Any]
+]  # gives the facts that count of a lambda or inner function
+
 
 class _Layout(NamedTuple):
     arguments: dict[str, Any]  # the constructors' parameters, with the default that may be left out
     hidden: set[str] | None  # other public attributes that are no settings; None stands for all
 
 
-def settings_of(module: nn.Module, cls: type) -> dict[str, Any]:
+def settings_of(module: nn.Module, cls: type, describe: Describe) -> dict[str, Any]:
     """Return the settings of one module, without those of its children."""
     arguments, hidden = _layout(cls)
     numbers_count = any(base.__name__ in ("Prior", "Interval") for base in cls.__mro__ if _is_stock(base))
@@ -44,22 +48,23 @@ def settings_of(module: nn.Module, cls: type) -> dict[str, Any]:
         if name in arguments or (hidden is not None and attribute == name and name not in hidden):
             if isinstance(getattr(cls, name, None), lazy_property):
                 continue
-            if (setting := plain(value, numbers_count)) != plain(arguments.get(name, _NO_DEFAULT)):
+            setting = plain(value, describe, numbers_count)
+            if setting != plain(arguments.get(name, _NO_DEFAULT), describe):
                 found[name] = setting
     for name in _numbers(module) if numbers_count else ["active_dims"]:
-        if (setting := plain(getattr(module, name, None), numbers=True)) is not None:
+        if (setting := plain(getattr(module, name, None), describe, numbers=True)) is not None:
             found[name] = setting
     if isinstance(module, Network):
-        steps = [[name, plain(step, depth=-8)] for name, step in module._steps.items()]
-        found["wiring"] = [steps, plain(module._result)]
+        steps = [[name, plain(step, describe, depth=-8)] for name, step in module._steps.items()]
+        found["wiring"] = [steps, plain(module._result, describe)]
     return found
 
 
-def plain(value: Any, numbers: bool = False, depth: int = 0) -> Any:
+def plain(value: Any, describe: Describe, numbers: bool = False, depth: int = 0) -> Any:
     """Return a value as JSON data, or None if it says nothing. Tensors count only with `numbers`."""
 
     def inner(part: Any) -> Any:
-        return plain(part, numbers, depth + 1)
+        return plain(part, describe, numbers, depth + 1)
 
     if value is None or value is _NO_DEFAULT or isinstance(value, nn.Parameter) or depth > 8:
         return None
@@ -87,9 +92,7 @@ def plain(value: Any, numbers: bool = False, depth: int = 0) -> Any:
     if isinstance(value, functools.partial):
         return inner([value.func, value.args, value.keywords])
     if isinstance(value, types.FunctionType) and "<" in value.__qualname__:
-        constants = [constant for constant in value.__code__.co_consts if isinstance(constant, int | float)]
-        enclosed = inspect.getclosurevars(value).nonlocals
-        return inner([value.__qualname__, value.__code__.co_names, constants, enclosed])
+        return inner(describe(value))
     if isinstance(value, type) or inspect.isroutine(value):
         return value.__name__
     if isinstance(value, nn.Module | torch.device):

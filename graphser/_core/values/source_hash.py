@@ -8,7 +8,7 @@ import linecache
 import types
 import warnings
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
@@ -21,6 +21,15 @@ _EVALUATED_OUTSIDE = frozenset({"defaults", "kw_defaults", "decorator_list"})
 _hashes: weakref.WeakKeyDictionary[types.CodeType, tuple[str, ...]] = weakref.WeakKeyDictionary()
 
 
+class Definition(NamedTuple):
+    """A function in the syntax tree of its module, and the code that it compiles to."""
+
+    module: ast.Module
+    node: ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef
+    line: int  # in the source; those in the tree and the code have been renumbered
+    code: types.CodeType
+
+
 def source_hashes(code: types.CodeType, namespace: dict[str, Any]) -> tuple[str, ...]:
     """Return the hashes for a function's code, or none if no source compiles to that code.
 
@@ -28,12 +37,12 @@ def source_hashes(code: types.CodeType, namespace: dict[str, Any]) -> tuple[str,
     of functions within the function. Without any of those, the two are equal.
     """
     if code not in _hashes:
-        node = _definition(code, _source(code.co_filename, namespace))
-        if node is None:
+        definition = find_definition(code, namespace)
+        if definition is None:
             return ()
         trees = [
-            _normalised(node, _EVALUATED_OUTSIDE, within_body=frozenset()),
-            _normalised(node, _EVALUATED_OUTSIDE, within_body=_EVALUATED_OUTSIDE),
+            _normalised(definition.node, _EVALUATED_OUTSIDE, within_body=frozenset()),
+            _normalised(definition.node, _EVALUATED_OUTSIDE, within_body=_EVALUATED_OUTSIDE),
         ]
         _hashes[code] = tuple(xxh3_64_hexdigest(ascii(tree).encode()) for tree in trees)
     return _hashes[code]
@@ -69,31 +78,46 @@ def bytecode_hashes(code: types.CodeType, namespace: dict[str, Any]) -> tuple[st
     return tuple(xxh3_64_hexdigest(ascii(behaviour).encode()) for behaviour in behaviours)
 
 
-def _definition(code: types.CodeType, source: str) -> ast.AST | None:
+def find_definition(code: types.CodeType, namespace: dict[str, Any]) -> Definition | None:
     """Find the definition in a module's source that compiles to this code.
 
-    It is matched by bytecode, not by position: the file may have been edited since it was imported.
+    It is matched by bytecode, not by position: the file may have been edited since it was imported. The
+    position only picks among definitions that compile alike.
     """
+    wanted = _behaviour(code)
+    matches = [
+        definition
+        for definition in _definitions(_source(code.co_filename, namespace), code.co_filename)
+        if definition.code.co_qualname == code.co_qualname and _behaviour(definition.code) == wanted
+    ]
+    return min(matches, key=lambda definition: abs(definition.line - code.co_firstlineno), default=None)
+
+
+@functools.lru_cache(maxsize=8)
+def _definitions(source: str, filename: str) -> list[Definition]:
+    """Compile a module's source, and pair each function in its syntax tree with its code."""
     try:
         with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
             tree = ast.parse(source)
             nodes = [node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)]
+            true_lines = [node.lineno for node in nodes]
             # Each definition gets a line of its own, so that compiled code tells which one it came from.
             for line, node in enumerate(nodes, start=1):
                 for marked in (node, *getattr(node, "decorator_list", ())):
                     marked.lineno = line
                     marked.end_lineno = line + 1
             flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT  # as in a notebook's cell
-            pending = [compile(tree, code.co_filename, "exec", flags, dont_inherit=True)]
+            pending = [compile(tree, filename, "exec", flags, dont_inherit=True)]
     except SyntaxError:
-        return None
-    wanted = _behaviour(code)
+        return []
+    definitions = []
     while pending:
-        candidate = pending.pop()
-        if candidate.co_qualname == code.co_qualname and _behaviour(candidate) == wanted:
-            return nodes[candidate.co_firstlineno - 1]
-        pending += [const for const in candidate.co_consts if isinstance(const, types.CodeType)]
-    return None
+        code = pending.pop()
+        index = code.co_firstlineno - 1
+        if index < len(nodes) and code.co_name == getattr(nodes[index], "name", "<lambda>"):
+            definitions.append(Definition(tree, nodes[index], true_lines[index], code))
+        pending += [const for const in code.co_consts if isinstance(const, types.CodeType)]
+    return definitions
 
 
 def _behaviour(code: types.CodeType, *, with_flow: bool = True) -> list[Any]:
