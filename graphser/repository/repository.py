@@ -15,6 +15,7 @@ from graphser.options import OptionsWithoutTrust, Patterns, Trust
 from graphser.repository import entries, finding
 from graphser.repository.database import Database
 from graphser.repository.entries import Entry, MissingKey
+from graphser.repository.former_keys import key_in_use
 
 
 class Repository(MutableMapping[str, Any]):
@@ -55,10 +56,11 @@ class Repository(MutableMapping[str, Any]):
             model: A module, or a dict, list or tuple of them.
 
         Returns:
-            A label, `@`, and eight digits of a hash. The label names the kernels, or else the class.
+            A label, `@`, and eight digits of a hash. The label names the kernels, or else the class. A
+            lambda or inner function among the settings adds `-fn` and eight more digits.
 
         Raises:
-            GraphserError: `model` is none of those.
+            GraphserError: `model` is none of those, or is nested hundreds of levels deep.
 
         Example:
             >>> Repository.key_for(RBFKernel() * PolynomialKernel(2) + ScaleKernel(LinearKernel()))
@@ -111,6 +113,7 @@ class Repository(MutableMapping[str, Any]):
 
             graph = graph_to_save(model, metadata=metadata, skip=skip)
         key = self.key_for(model) if key is None else key
+        key = key_in_use(self._database, key, graph)
         entries.write(self._database, key, graph, tags)
         return key
 
@@ -281,7 +284,7 @@ class Repository(MutableMapping[str, Any]):
             raise MissingKey(f"{self._path} has no key {key!r}: keys are strings.")
         if version is not None and not (isinstance(version, numbers.Integral) and 0 < version < 2**63):
             raise MissingKey(f"There is no version {version!r}. Versions count from 1.")
-        return key, None if version is None else int(version)
+        return key_in_use(self._database, key), None if version is None else int(version)
 
 
 def _several(given: Any) -> list[Any]:
