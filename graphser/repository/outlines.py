@@ -93,21 +93,19 @@ def _parts(node: Any) -> list[ast.AST]:
             parts = [_as_iterated(node.iter), node.target, *node.body, *node.orelse]
         case ast.Compare(ops=[*_, ast.In() | ast.NotIn()]):
             parts = [node.left, *node.comparators[:-1], _as_iterated(node.comparators[-1])]
+        case ast.Dict() if len(node.keys) > 1 and all(map(_is_constant, node.keys)):
+            parts = node.values  # the keys are one constant tuple
         case ast.Dict():
-            has_constant_keys = len(node.keys) > 1 and all(map(_is_constant, node.keys))
-            parts = (
-                node.values
-                if has_constant_keys
-                else [x for pair in zip(node.keys, node.values) for x in pair]
-            )
+            parts = [part for pair in zip(node.keys, node.values) for part in pair]
+        # Three or more constants in a list, a set or a call with `**` become one tuple.
         case ast.List(elts=items) | ast.Set(elts=items) if len(items) > 2:
             parts = [ast.Tuple(items, ast.Load())]
         case ast.Call() if len(node.args) > 2 and any(keyword.arg is None for keyword in node.keywords):
             parts = [node.func, ast.Tuple(node.args, ast.Load()), *node.keywords]
-        case ast.Expr(value=ast.Constant()):
+        case ast.Expr(value=ast.Constant()):  # such as a docstring
             parts = []
         case ast.Import():
-            parts = [ast.Constant(0), *node.names]
+            parts = [ast.Constant(0), *node.names]  # the level of an absolute import
         case ast.ImportFrom():
             parts = [ast.Constant(node.level), ast.alias(node.module or ""), *node.names]
         case _:
