@@ -13,7 +13,7 @@ import pytorch_lightning
 import torch
 import torchmetrics
 from helpers import assert_same, python, roundtrip
-from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning_models import LOADER, QUIET, FitsGP, Regression, Steps, X, fit_gp, network
@@ -91,7 +91,8 @@ def test_a_loaded_module_trains_on_with_options(tmp_path):
 
 
 def test_the_model_has_the_averaged_weights_of_the_state_dict(tmp_path):
-    fit(tmp_path, 2, more=[WeightAveraging()])
+    pytest.importorskip("lightning", minversion="2.6")
+    fit(tmp_path, 2, more=[lightning.pytorch.callbacks.WeightAveraging()])
     checkpoint = graphser.load(tmp_path / "last.ckpt", trust=TRUST)
     weight = checkpoint["model"].net[0].weight
     assert torch.equal(weight, checkpoint["state_dict"]["net.0.weight"]) and weight.requires_grad

@@ -10,6 +10,7 @@ import fractions
 import functools
 import importlib
 import importlib.metadata
+import importlib.util
 import inspect
 import random
 import re
@@ -34,7 +35,7 @@ from graphser._core.trust import table as trusted
 # The table was drawn up with these. An older release may lack an entry.
 REVIEWED_WITH = {"torch": "2.13", "gpytorch": "1.15", "linear_operator": "0.6", "numpy": "2.4"}
 OTHER_SPELLINGS = {
-    "numpy.bool_",  # before NumPy 2
+    "numpy.bool_",  # NumPy 2 calls it `bool`
     "gpytorch.distributions.delta.Delta",  # Pyro's class stands here where Pyro is installed
 }
 
@@ -95,7 +96,8 @@ def inner_functions(name):
 
 def own_names(value):
     owner = getattr(value, "__objclass__", value)
-    return {f"{owner.__module__}.{getattr(value, key, '')}" for key in ("__qualname__", "__name__")}
+    module = "numpy" if isinstance(value, np.ufunc) else owner.__module__  # NumPy 1's know none
+    return {f"{module}.{getattr(value, key, '')}" for key in ("__qualname__", "__name__")}
 
 
 INNER = sorted(name for name in trusted.TRUSTED_NAMES if "<locals>" in name)
@@ -112,6 +114,8 @@ def test_each_line_is_one_name_and_comes_once():
 def test_each_name_exists():
     absent = [name for name, value in RESOLVED.items() if value is None]
     absent += [name for name in INNER if not inner_functions(name)]
+    if importlib.util.find_spec("tokenizers") is None:
+        absent = [name for name in absent if "tokenizers" not in name]
     installed = {library: importlib.metadata.version(library) for library in REVIEWED_WITH}
     older = {
         library for library, seen in REVIEWED_WITH.items() if Version(installed[library]) < Version(seen)
