@@ -1,5 +1,6 @@
 """GPyTorch's state that is not stored as it is: caches, priors registered by name, and search trees."""
 
+from collections import OrderedDict
 from typing import Any
 
 import gpytorch
@@ -34,9 +35,13 @@ def leave_out_caches(module: gpytorch.Module, state: dict[str, Any]) -> None:
         else:
             del state[name]
     if terms := state.get("_added_loss_terms"):
-        state["_added_loss_terms"] = {
-            key: None if type(term) in _RENEWED else term for key, term in terms.items()
-        }
+        renewed = {key: None for key, term in terms.items() if type(term) in _RENEWED}
+        state["_added_loss_terms"] = _copied(terms) | renewed
+
+
+def _copied(table: dict[str, Any]) -> dict[str, Any]:
+    """Copy one of a module's tables. Older releases of GPyTorch make them `OrderedDict`s."""
+    return OrderedDict(table) if type(table) is OrderedDict else dict(table)
 
 
 @on_change(gpytorch.Module)
@@ -65,7 +70,7 @@ def store_priors_by_name(module: gpytorch.Module, state: dict[str, Any]) -> None
 def register_priors_by_name(module: gpytorch.Module) -> None:
     if not (priors := vars(module).get("_priors")):
         return
-    priors = vars(module)["_priors"] = dict(priors)  # nothing else in the file may get at the functions
+    priors = vars(module)["_priors"] = _copied(priors)  # nothing else in the file may get at the functions
     for key, (prior, getter, setter) in priors.items():
         by_name = isinstance(getter, str)
         for name in [getter] if by_name else _looked_up_by(getter) + _looked_up_by(setter):
