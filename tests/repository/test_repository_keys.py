@@ -140,7 +140,7 @@ def test_recording_copying_and_loading_do_not_count(name):
 
 
 def test_an_attribute_that_a_later_library_adds_does_not_count():
-    kernel = zoo.KERNELS["matern_ard_priors"]()
+    kernel = copy.deepcopy(zoo.KERNELS["matern_ard_priors"]())  # all constraints share one Softplus
     key = key_for(kernel)
     for module in kernel.modules():
         module.fast_path = True
