@@ -1,7 +1,7 @@
 """Saving and loading.
 
-The functions import the parts of the core that need torch only when they are called, so that `inspect`
-does without it.
+The functions import most of the core only when they are called, so that `inspect` does without torch, and
+`load` without the code that saves.
 """
 
 import contextlib
@@ -10,16 +10,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from graphser import _core
-from graphser._core import (
-    Location,
-    collector_paused,
-    graph_from_bytes,
-    graph_to_bytes,
-    open_graph,
-    store_graph,
-    wait_for_saves,
-    with_base,
-)
+from graphser._core import Location, collector_paused, graph_from_bytes, open_graph, with_base
 from graphser.graph import Graph
 from graphser.options import LoadOptions, Pattern, Patterns, Trust, Trusted, changes_the_model
 
@@ -57,11 +48,11 @@ def save(
     Example:
         >>> graphser.save(model, "model.gser", metadata={"accuracy": 0.93})
     """
-    wait_for_saves(target)
-    wait_for_saves(base)
+    _core.wait_for_saves(target)
+    _core.wait_for_saves(base)
     with collector_paused():
         graph = _core.graph_to_save(obj, metadata, skip)
-        store_graph(graph, target, durable=durable, storage_options=storage_options, base=base)
+        _core.store_graph(graph, target, durable=durable, storage_options=storage_options, base=base)
 
 
 def dumps(obj: object, *, metadata: Mapping[Any, Any] | None = None, skip: Patterns = ()) -> bytes:
@@ -79,7 +70,7 @@ def dumps(obj: object, *, metadata: Mapping[Any, Any] | None = None, skip: Patte
         >>> data = graphser.dumps(kernel)
     """
     with collector_paused():
-        return graph_to_bytes(_core.graph_to_save(obj, metadata, skip))
+        return _core.graph_to_bytes(_core.graph_to_save(obj, metadata, skip))
 
 
 def load(
@@ -99,6 +90,7 @@ def load(
     rename: Mapping[str, Trusted] | None = None,
     storage_options: dict[str, Any] | None = None,
     base: Location | None = None,
+    verify: bool | None = None,
 ) -> Any:
     """Rebuild what was saved. docs/restore-options.md has the details of the options.
 
@@ -110,7 +102,7 @@ def load(
             A list of these gives a dict.
         device: Where the tensors go. By default they go to the CPU.
         dtype: The type to which floating-point tensors are converted as they are read.
-        mmap: Map a local file instead of reading it. The tensors' bytes are then not verified.
+        mmap: Map a local file instead of reading it.
         freeze: The parameters that stop training: True for all, names, globs, classes, or a count of layers.
         unlock: The parameters that train again: True for all, or names, globs or classes.
         batchnorm: "train", "predict", "const", "remove" or "fold", or a dict from pattern to one of them.
@@ -120,6 +112,8 @@ def load(
         rename: Where classes, functions or modules have moved, by their dotted names in the file.
         storage_options: For a URL, the options of its fsspec driver.
         base: Where the base is, for a file that was saved against one. By default it lies beside the file.
+        verify: Whether to check the tensors' bytes against their checksums. By default all are checked but
+            those that are mapped.
 
     Returns:
         The saved object: a module, or whatever else was given to `save`.
@@ -141,6 +135,7 @@ def load(
         device=device,
         dtype=dtype,
         mmap=mmap,
+        verify=verify,
         freeze=freeze,
         unlock=unlock,
         batchnorm=batchnorm,
