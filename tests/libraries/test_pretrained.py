@@ -64,6 +64,9 @@ def test_lora_on_distilgpt2_is_under_a_megabyte(monkeypatch, tmp_path):
     from lora_distilgpt2 import NAME, TRUST
 
     model, tokens = AutoModelForCausalLM.from_pretrained(NAME), torch.tensor([[1, 2, 3]])
+    # As transformers maps them the weights are misaligned, which changes how some builds of torch round.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
     graphser.save(model, tmp_path / "base.gser", durable=False)
     config = peft.LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False)
     model = peft.get_peft_model(model, config).eval()
