@@ -235,7 +235,7 @@ def test_equal_values_pass(kind):
 
 @pytest.mark.parametrize("kind", DIFFERENCES)
 def test_loaded_values_pass(kind, request):
-    if kind == "NumPy's old generator":
+    if kind == "NumPy's old generator" and not np.__version__.startswith("1."):  # 1.26 pickles no sequence
         reason = "A loaded RandomState has a seed sequence that the saved one lacks."
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     model = holding(DIFFERENCES[kind][0]())
