@@ -391,6 +391,7 @@ def test_no_part_of_a_query_is_in_an_error(server, answer):
     ("answered", "has_tags", "width"), [(1, True, 2000), (3, True, 2000), (3, False, 2000), (2, False, 9)]
 )
 def test_a_replaced_object_is_not_called_damaged(server, answered, has_tags, width):
+    torch.manual_seed(1)  # the served model may have been drawn with the tests' usual seed
     newer = graphser.dumps(nn.Linear(1500, width), metadata={"epoch": 2})
 
     def answer(request):
