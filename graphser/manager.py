@@ -1,6 +1,5 @@
 """The `GraphManager`, after that of ELEKTRONN2."""
 
-import inspect
 import os
 import sys
 from collections.abc import Callable, Set
@@ -17,6 +16,7 @@ from graphser._core import (
     join_path,
     recorded_call,
     set_call,
+    signature_of,
     start_watching,
 )
 from graphser.errors import GraphserError, InvalidTypeError, MissingIndex, MissingKey, suggest
@@ -101,9 +101,7 @@ class GraphManager:
         try:
             return list(nodes.values())[key]
         except IndexError as error:
-            raise MissingIndex(
-                f"There is no node number {key} among the {len(nodes)}."
-            ) from error
+            raise MissingIndex(f"There is no node number {key} among the {len(nodes)}.") from error
         except TypeError as error:
             raise InvalidTypeError(f"A node goes by its name or its position, not by {key!r}.") from error
 
@@ -356,7 +354,7 @@ class GraphManager:
 
 def _needs_no_arguments(cls: type) -> bool:
     """Tell whether `cls()` fits the signature of the constructor."""
-    for parameter in inspect.signature(cls).parameters.values():
+    for parameter in signature_of(cls).parameters.values():
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if parameter.default is parameter.empty and not is_variadic:
             return False

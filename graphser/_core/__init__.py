@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from graphser._core.capture.state_dicts import StateDictWalker, overrides_any
     from graphser._core.capture.walker import Walker
     from graphser._core.capture.watching import record_always, recording_paused, start_watching
+    from graphser._core.code.bytecode import closure_of
     from graphser._core.collector import collector_paused
     from graphser._core.expansion import check_expansion_limit
     from graphser._core.load import restore_graph
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     )
     from graphser._core.restore.finish import Restored
     from graphser._core.save import graph_to_save
+    from graphser._core.signatures import signature_of
     from graphser._core.state import (
         BLANK,
         NON_PERSISTENT,
@@ -92,7 +94,7 @@ if TYPE_CHECKING:
     from graphser._core.values.functions import uncompiled
     from graphser._core.values.inner_functions import FoundCode, find_code, identify_inner_function
     from graphser._core.values.param_values import read_tensor
-    from graphser._core.values.source_hash import bytecode_hashes
+    from graphser._core.values.source_hash import Definition, bytecode_hashes, find_definition, source_hashes
     from graphser._core.values.tensors import Pinned
 
 _EXPORTS = {
@@ -104,6 +106,7 @@ _EXPORTS = {
     "capture.state_dicts": ["StateDictWalker", "overrides_any"],
     "capture.walker": ["Walker"],
     "capture.watching": ["record_always", "recording_paused", "start_watching"],
+    "code.bytecode": ["closure_of"],
     "collector": ["collector_paused"],
     "expansion": ["check_expansion_limit"],
     "load": ["restore_graph"],
@@ -127,6 +130,7 @@ _EXPORTS = {
     ],
     "restore.finish": ["Restored"],
     "save": ["graph_to_save"],
+    "signatures": ["signature_of"],
     "state": [
         "BLANK",
         "NON_PERSISTENT",
@@ -170,7 +174,7 @@ _EXPORTS = {
     "values.functions": ["uncompiled"],
     "values.inner_functions": ["FoundCode", "find_code", "identify_inner_function"],
     "values.param_values": ["read_tensor"],
-    "values.source_hash": ["bytecode_hashes"],
+    "values.source_hash": ["Definition", "bytecode_hashes", "find_definition", "source_hashes"],
     "values.tensors": ["Pinned"],
 }
 _HOME_OF = {name: home for home, names in _EXPORTS.items() for name in names}

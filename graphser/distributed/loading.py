@@ -1,7 +1,6 @@
 """The collective load: rebuild the model without values, shard it, and let each rank read its part."""
 
 import contextlib
-import inspect
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from graphser import api
 from graphser._changes import apply_changes
-from graphser._core import Restored, local_path, open_graph, placement, restore_graph
+from graphser._core import Restored, local_path, open_graph, placement, restore_graph, signature_of
 from graphser.distributed import devices, fsdp, shards
 from graphser.distributed.filling import Filling
 from graphser.distributed.ranks import Ranks
@@ -55,7 +54,7 @@ def load(
             shard(whole[0])
             ranks.each(lambda: filling.fill(Path(), None, {}))  # so that optimizers follow; nothing is read
         return whole[0]
-    inspect.signature(api.load).bind(source, **options)  # so that a misspelt option is a TypeError here too
+    signature_of(api.load).bind(source, **options)  # so that a misspelt option is a TypeError here too
     if ranks.grouped and options.get("device") is None:
         options["device"] = devices.group_device_type()
     restored, manifest, folder = ranks.each(lambda: _restore(Path(source).expanduser(), options, ranks))

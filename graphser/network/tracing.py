@@ -1,13 +1,12 @@
 """`trace`: from a model to a Network that does the same, or an error that says why not."""
 
 import copy
-import inspect
 from typing import Any
 
 import torch
 from torch import nn
 
-from graphser._core import Undo, fork_safe_lock, interruptible
+from graphser._core import Undo, fork_safe_lock, interruptible, signature_of
 from graphser._terminal import warn
 from graphser.errors import GraphserError, InvalidValueError
 from graphser.network import leaves, ops
@@ -96,7 +95,7 @@ def _check_train(model: nn.Module) -> None:
 
 def _inputs(model: nn.Module, examples: tuple[Any, ...] | None) -> tuple[dict[str, Step], ModelCall]:
     """Return the input steps, and a function that calls the model, hooks and all, with their values."""
-    parameters = list(inspect.signature(model.forward).parameters.values())
+    parameters = list(signature_of(model.forward).parameters.values())
     by_position = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     by_name = [p.name for p in parameters if p.kind == p.KEYWORD_ONLY]
     for rest in (p.name for p in parameters if p.kind == p.VAR_POSITIONAL):

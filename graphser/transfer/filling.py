@@ -1,7 +1,6 @@
 """`load_into`: fills a model that is built already."""
 
 import contextlib
-import inspect
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, Protocol, runtime_checkable
@@ -20,6 +19,7 @@ from graphser._core import (
     live_state_dict,
     overrides_any,
     own_tensors,
+    signature_of,
 )
 from graphser.errors import GraphserError, RestoreError
 from graphser.graph import Graph
@@ -190,7 +190,7 @@ def _fill(model: nn.Module, own: Mapping[str, Any], matching: Matching) -> None:
     for key, value in own.items():
         if key in given_keys or id(value) not in member_ids:
             state[key] = left[key] if key in left else by_tensor.get(id(value), value)
-    takes_strict = list(inspect.signature(model.load_state_dict).parameters)[1:]
+    takes_strict = list(signature_of(model.load_state_dict).parameters)[1:]
     model.load_state_dict(state, **({"strict": False} if takes_strict else {}))
 
 

@@ -5,7 +5,6 @@ A file holds the unpacked tensors, and names the function of `packing.py` that p
 
 import contextlib
 import copyreg
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch.ao.nn.quantized.modules.conv import _ConvNd
 from torch.ao.nn.sparse.quantized.linear import LinearPackedParams
 from torch.ao.quantization import QConfig
 
-from graphser._core import is_stock_class
+from graphser._core import is_stock_class, signature_of
 from graphser.libraries.torch import packing
 from graphser.rules import Call, Pinned, Unstorable, guards, reduces, replace_pickling
 
@@ -79,7 +78,7 @@ def _pinned(state: Any) -> Any:
 def check_settings(module: Any, call: Call, result_is_kept: bool) -> Iterator[None]:
     """The constructor of a quantized convolution hands its settings to the engine as they are."""
     if isinstance(module, _ConvNd) and is_stock_class(type(module)):
-        arguments = inspect.signature(type(module)).bind(*call.args, **call.kwargs).arguments
+        arguments = signature_of(type(module)).bind(*call.args, **call.kwargs).arguments
         packing.check_convolution_settings(arguments)
     yield
 

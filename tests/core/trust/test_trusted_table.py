@@ -6,6 +6,7 @@ import collections
 import datetime
 import decimal
 import fractions
+import importlib.util
 import random
 import re
 import types
@@ -33,7 +34,7 @@ from torch.optim import swa_utils
 from graphser._core.trust import table as trusted
 
 OTHER_SPELLINGS = {
-    "numpy.bool_",  # before NumPy 2
+    "numpy.bool_",  # NumPy 2 calls it `bool`
     "gpytorch.distributions.delta.Delta",  # Pyro's class stands here where Pyro is installed
 }
 
@@ -91,7 +92,8 @@ REVIEWED_USES = {
 
 def own_names(value):
     owner = getattr(value, "__objclass__", value)
-    return {f"{owner.__module__}.{getattr(value, key, '')}" for key in ("__qualname__", "__name__")}
+    module = "numpy" if isinstance(value, np.ufunc) else owner.__module__  # NumPy 1's know none
+    return {f"{module}.{getattr(value, key, '')}" for key in ("__qualname__", "__name__")}
 
 
 def test_each_line_is_one_name_and_comes_once():
@@ -104,6 +106,8 @@ def test_each_line_is_one_name_and_comes_once():
 def test_each_name_exists():
     absent = [name for name, value in RESOLVED.items() if value is None]
     absent += [name for name in INNER if not inner_functions(name)]
+    if importlib.util.find_spec("tokenizers") is None:
+        absent = [name for name in absent if "tokenizers" not in name]
     assert of_reviewed_releases(absent) <= OTHER_SPELLINGS
 
 
