@@ -5,6 +5,7 @@ docs/internals/save.md follows an example through it.
 
 import contextlib
 import enum
+import itertools
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -385,9 +386,8 @@ class Walker(Encoder):
                 continue
             state = vars(self.objects[name])
             container_ids = map(id, map(state.get, BLANK_CONTAINERS))
-            if self.memo.keys().isdisjoint(container_ids):  # as for nearly every node
-                continue
-            for key in sorted(key for key in BLANK_CONTAINERS if id(state.get(key)) in self.memo):
+            is_stored = map(self.memo.__contains__, container_ids)
+            for key in sorted(itertools.compress(BLANK_CONTAINERS, is_stored)):
                 term = self.memo[id(state[key])]
                 if key in TABLES:
                     node.shared_tables[key] = term

@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import IO, NamedTuple, NoReturn
 
 from xxhash import xxh3_64_digest
@@ -221,22 +221,17 @@ class FileSource(Source):
     def _runs(self, indices: list[int]) -> Iterator[Run]:
         """Group the chunks of these blocks into runs of neighbours, of at most `CHUNK` bytes each."""
         run: Run = []
-        run_start = run_end = 0
+        run_end = run_limit = 0  # positions in the file
         for index in indices:
-            nbytes = self.blocks[index].nbytes
-            for at in range(0, nbytes, CHUNK):
-                position = self.offsets[index] + at
-                size = min(CHUNK, nbytes - at)
-                fits = (
-                    position == run_end and run_end + size - run_start <= CHUNK and len(run) < _MOST_BUFFERS
-                )
-                if run and not fits:
-                    yield run
+            position = self.offsets[index]
+            for at, size in _chunk_spans(self.blocks[index].nbytes):
+                if position != run_end or position + size > run_limit or len(run) == _MOST_BUFFERS:
+                    if run:
+                        yield run
                     run = []
-                if not run:
-                    run_start = position
+                    run_limit = position + CHUNK
                 run.append((index, at, size))
-                run_end = position + size
+                position = run_end = position + size
         if run:
             yield run
 
@@ -324,6 +319,12 @@ class FileSource(Source):
         count = file.read_at(self.header_position, [present_start])
         if present_start[:count] != self.header_start[:count]:
             raise replaced(self.label)
+
+
+@lru_cache(maxsize=256)  # a model has many blocks, of few sizes
+def _chunk_spans(nbytes: int) -> list[tuple[int, int]]:
+    """Return the offset and the size of each chunk of a block."""
+    return [(at, min(CHUNK, nbytes - at)) for at in range(0, nbytes, CHUNK)]
 
 
 def verify_blocks(graph: Graph) -> None:
