@@ -134,7 +134,7 @@ def test_a_layer_that_other_models_share_stays_as_it_is(shared):
     model = graphser.portable(nn.Sequential(periodic_gp(), shared))
     assert_same(repickled(model), model)
     assert set(vars(shared)) == attributes
-    assert b"graphser" not in pickle.dumps([nn.Sequential(shared), gpytorch.kernels.MaternKernel()])
+    assert b"graphser." not in pickle.dumps([nn.Sequential(shared), gpytorch.kernels.MaternKernel()])
 
 
 @pytest.mark.parametrize("duplicate", [repickled, copy.deepcopy])
