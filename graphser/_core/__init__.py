@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from graphser._core.caching import cached_property
     from graphser._core.calls import argument_value, replace_arguments
+    from graphser._core.capture.listening import recording_paused
     from graphser._core.capture.live_state_dict import live_state_dict
     from graphser._core.capture.recording import recorded_call, set_call
     from graphser._core.capture.replacing import ReplacingWalker
     from graphser._core.capture.state_dicts import StateDictWalker, overrides_any
     from graphser._core.capture.walker import Walker
-    from graphser._core.capture.watching import record_always, recording_paused, start_watching
+    from graphser._core.capture.watching import record_always, start_watching
     from graphser._core.code.bytecode import closure_of
     from graphser._core.collector import collector_paused
     from graphser._core.expansion import check_expansion_limit
@@ -100,12 +101,13 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "caching": ["cached_property"],
     "calls": ["argument_value", "replace_arguments"],
+    "capture.listening": ["recording_paused"],
     "capture.live_state_dict": ["live_state_dict"],
     "capture.recording": ["recorded_call", "set_call"],
     "capture.replacing": ["ReplacingWalker"],
     "capture.state_dicts": ["StateDictWalker", "overrides_any"],
     "capture.walker": ["Walker"],
-    "capture.watching": ["record_always", "recording_paused", "start_watching"],
+    "capture.watching": ["record_always", "start_watching"],
     "code.bytecode": ["closure_of"],
     "collector": ["collector_paused"],
     "expansion": ["check_expansion_limit"],

@@ -57,7 +57,7 @@ def check_fully_stored(tensor: Tensor, use: str) -> None:
         raise _refusal(use)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class _Visit:
     """A value that is being measured, or has been."""
 

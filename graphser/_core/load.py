@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from graphser._core.capture.watching import recording_paused
+from graphser._core.capture.listening import recording_paused
 from graphser._core.reconcile.survey import Survey, survey
 from graphser._core.restore.assemble import Assembly, assemble
 from graphser._core.restore.audit import audit

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-import pkgutil
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -64,7 +64,7 @@ CONTAINERS: set[type] = set()  # classes whose constructor keeps modules without
 
 _rules: dict[str, dict[type, list[Any]]] = defaultdict(lambda: defaultdict(list))  # by kind, then by class
 _LIBRARIES = Path(__file__).parents[1] / "libraries"
-_PACKAGES_WITH_RULES = {module.name for module in pkgutil.iter_modules([str(_LIBRARIES)])} - {"rules"}
+_PACKAGES_WITH_RULES = {name.removesuffix(".py") for name in os.listdir(_LIBRARIES)} - {"rules", "__init__"}
 
 ENTRY_POINT_GROUP = "graphser.rules"
 # Reading the entry points takes longer than a small load, so it waits for a package that may have one.

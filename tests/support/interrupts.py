@@ -31,7 +31,7 @@ def process_state():
         "random": (torch.get_rng_state().numpy().tobytes(), random.getstate()),
         "warnings": list(warnings.filters),
         "locks": [lock._is_owned() for lock in undo._locks],
-        "recording": (watching._thread.listeners, watching._thread.depth, len(watching._watchers)),
+        "recording": (watching.this_thread.listeners, watching.this_thread.depth, len(watching._watchers)),
         "pickling": reducing._thread.asked,
         "tracer": sys.gettrace(),
     }

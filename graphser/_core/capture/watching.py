@@ -4,30 +4,21 @@ A registered class is wrapped for good. All others are wrapped only while some t
 """
 
 import contextlib
-import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from graphser._core.calls import applied_defaults
 from graphser._core.capture.argument_snapshot import ArgumentSnapshot
+from graphser._core.capture.listening import Listener, listen, this_thread
 from graphser._core.capture.recording import set_call
 from graphser._core.names import InitWrapper
 from graphser._core.registry import Call
 from graphser._core.trust.table import is_stock_class
 from graphser._core.undo import Undo, fork_safe_lock
 
-Listener = Callable[[Any], None]
-
-
-class _ThisThread(threading.local):
-    listeners: tuple[Listener, ...] = ()
-    depth = 0  # of recorded constructors that are running
-
-
-_thread = _ThisThread()
 _lock = fork_safe_lock()  # over the classes, and the two globals below
 _watchers: set[Undo] = set()  # the blocks in which some thread is watching
 _temporary_wrapping = Undo()  # is taken back when the last of them ends
@@ -51,7 +42,7 @@ def start_watching(block: Undo, listener: Listener) -> None:
         _watchers.add(block)
         if len(_watchers) == 1:
             _wrap_family(nn.Module, always=False)
-    _listen(block, (*_thread.listeners, listener))
+    listen(block, (*this_thread.listeners, listener))
 
 
 def _stop_watching(block: Undo) -> None:
@@ -60,19 +51,6 @@ def _stop_watching(block: Undo) -> None:
         _watchers.discard(block)
         if not _watchers:
             _temporary_wrapping.take_back()
-
-
-@contextlib.contextmanager
-def recording_paused() -> Iterator[None]:
-    """Hide the constructors that graphser itself runs from this thread's managers."""
-    with Undo() as block:
-        _listen(block, ())
-        yield
-
-
-def _listen(block: Undo, listeners: tuple[Listener, ...]) -> None:
-    block.patch(vars(_thread), "listeners", listeners)
-    block.patch(vars(_thread), "depth", 0)
 
 
 # Recording one call.
@@ -95,7 +73,7 @@ class _RecordingInit(InitWrapper):
             init = super(self.owner, cls if obj is None else obj).__init__  # type: ignore[arg-type]
         else:
             init = self.original.__get__(obj, cls)
-        if obj is None or not (self.always or _thread.listeners):
+        if obj is None or not (self.always or this_thread.listeners):
             return init
         if _first_with_init(type(obj)) is not self.owner:
             return init
@@ -114,22 +92,22 @@ def _call_and_record(module: Any, init: Any, args: tuple[Any, ...], kwargs: dict
         with contextlib.suppress(RecursionError, _HoldsIterator, ValueError):  # the last: no signature
             defaults = _copy_containers(applied_defaults(cls, call), {})
     # What a constructor builds comes back by that constructor, so only the outermost call is worth it.
-    snapshot = ArgumentSnapshot(tuple(call)) if call and not _thread.depth else None
+    snapshot = ArgumentSnapshot(tuple(call)) if call and not this_thread.depth else None
 
-    depth = _thread.depth
+    depth = this_thread.depth
     try:
-        _thread.depth = depth + 1
+        this_thread.depth = depth + 1
         init(*args, **kwargs)
-        _thread.depth = depth  # here too, since an interrupt may fall into the `finally`
+        this_thread.depth = depth  # here too, since an interrupt may fall into the `finally`
     finally:
-        _thread.depth = depth
+        this_thread.depth = depth
 
     recording = set_call(module, cls, call)
     recording.defaults = defaults
     if snapshot and snapshot.has_objects():
         recording.snapshot = snapshot
-    if not _thread.depth:
-        for listener in _thread.listeners:
+    if not this_thread.depth:
+        for listener in this_thread.listeners:
             listener(module)
 
 

@@ -1,7 +1,6 @@
 """Step 4 of a load: give every node an instance and its saved state. This alone gives the saved model."""
 
 import contextlib
-import dataclasses
 from typing import Any
 
 from graphser._core.restore.construction import Construction
@@ -18,7 +17,6 @@ from graphser._core.restore.filling import (
 )
 from graphser._core.restore.opaque import complete_opaque
 from graphser._core.restore.plan import Plan
-from graphser._core.restore.precision import dtypes_by_rule
 from graphser._core.state import BLANK, join_path
 from graphser._core.tensors.store import TensorStore
 from graphser._core.values.decoder import Decoder
@@ -33,7 +31,9 @@ class Assembly:
         self.plan = plan
         placement = plan.placement
         if placement.dtype is not None:
-            placement = dataclasses.replace(placement, dtypes_by_rule=dtypes_by_rule(plan))
+            from graphser._core.restore.precision import dtypes_by_rule  # late, since few loads need it
+
+            placement = placement._replace(dtypes_by_rule=dtypes_by_rule(plan))
         self.tensors = TensorStore(plan.graph, placement, source=made.source, to_refill=made.tensors)
         self.decoder = Decoder(plan.graph, plan.names, self.tensors, self.instance)
         # Every blank instance exists before any is filled, so nodes may refer to each other in a circle.

@@ -5,10 +5,8 @@ import dataclasses
 from torch import nn
 from torch.optim import Optimizer
 
-from graphser._core.code.fingerprint import fingerprint_of
 from graphser._core.code.packages import stock_packages
 from graphser._core.registry import package_of, version_of
-from graphser._core.restore.override_keys import overrides_by_node
 from graphser._core.restore.plan import Plan, node_class
 from graphser._core.tensors.placement import placement
 from graphser._core.trust.resolver import Resolver
@@ -35,6 +33,11 @@ def audit(graph: Graph, options: LoadOptions) -> Plan:
             root_node = part.root.target_id
     held = [name for name in part.nodes if graph.nodes[name].held]
     classes = _find_classes(graph, held, names)
+    overrides = {}
+    if (override := options.get("override")) is not None:
+        from graphser._core.restore.override_keys import overrides_by_node  # late, since few loads need it
+
+        overrides = overrides_by_node(override, graph, part.nodes, classes, prefix, root_node)
     return Plan(
         graph=graph,
         part=part,
@@ -48,7 +51,7 @@ def audit(graph: Graph, options: LoadOptions) -> Plan:
         ),
         upgraded_classes=_upgraded(graph, names, classes),
         placement=where,
-        overrides=overrides_by_node(options.get("override"), graph, part.nodes, classes, prefix, root_node),
+        overrides=overrides,
     )
 
 
@@ -79,6 +82,8 @@ def _has_changed(graph: Graph, names: Resolver, name: Name, cls: type) -> bool:
     """Compare a class with its fingerprint. If the file has none, it counts as changed."""
     if names.is_stock(name) or names.is_live(name):
         return False
+    from graphser._core.code.fingerprint import fingerprint_of  # late, since stock classes have none
+
     saved = graph.fingerprints.get(name)
     return saved is None or saved.digest != fingerprint_of(cls).digest
 

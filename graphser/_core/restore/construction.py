@@ -19,7 +19,7 @@ class MemberOf(NamedTuple):
     member: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Findings:
     """What the user is to be warned of."""
 
@@ -39,7 +39,7 @@ class Findings:
     initialised: list[str] = field(default_factory=list)  # tensors that an override left without values
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Construction:
     """The result of running constructors."""
 

@@ -1,4 +1,7 @@
-"""Step 6 of a load: set properties, give modules their recordings back, and run the libraries' rules."""
+"""Step 6 of a load: set properties, give modules their recordings back, and run the libraries' rules.
+
+What only some files need is imported where it is used, which spares the first load of the others.
+"""
 
 from typing import Any, NamedTuple
 
@@ -8,9 +11,7 @@ from torch.optim import Optimizer
 from graphser._core.expansion import check_expansion_limit, check_fully_stored, is_flat
 from graphser._core.registry import rules_for
 from graphser._core.restore.assemble import Assembly
-from graphser._core.restore.changed_names import note_changed_names
 from graphser._core.restore.construction import Construction
-from graphser._core.restore.recordings import restore_recordings
 from graphser._core.state import BLANK, hook_name, is_hook_table, join_path
 from graphser._core.trust.checks import check_loaded
 from graphser._core.trust.table import is_stock_class
@@ -36,14 +37,20 @@ def finish(model: Assembly, made: Construction) -> Restored:
     check_loaded(model.decoder.objects)
     if model.decoder.hook_ids:
         _drop_hooks_registered_again(model)
-    restore_recordings(model, made)
+    if any(node.origin == "recorded" or node.deleted for node in plan.graph.nodes.values()):
+        from graphser._core.restore.recordings import restore_recordings
+
+        restore_recordings(model, made)
     for name in reversed(plan.held):
         _run_on_load_rules(model.instances[name])
     for obj in model.decoder.objects:
         _run_on_load_rules(obj)
     if plan.overrides:
         _run_on_change_rules(model)
-    note_changed_names(model, made)
+    if plan.changed_classes or (plan.graph.fingerprints and model.decoder.objects):
+        from graphser._core.restore.changed_names import note_changed_names
+
+        note_changed_names(model, made)
     saved_parameters = _saved_parameters(model) if plan.overrides else {}
     return Restored(root, _tops(model), plan.prefix, saved_parameters, plan.root_node)
 
@@ -93,7 +100,7 @@ def _set_property(obj: Any, key: str, value: Any, path: str) -> None:
     if not isinstance(descriptor, property) or descriptor.fset:
         descriptor.__set__(obj, value)
         return
-    from graphser._core.capture.describing import same_value  # late, since few loads come here
+    from graphser._core.capture.describing import same_value
 
     computed = getattr(obj, key)
     if not same_value(computed, value):

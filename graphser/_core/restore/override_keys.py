@@ -22,8 +22,6 @@ def overrides_by_node(
 
     A class counts as a glob. `classes`, `prefix` and `root_node` are those of the `Plan`.
     """
-    if override is None:
-        return {}
     if not isinstance(override, Mapping) or not all(map(_is_arguments, override.values())):
         raise RestoreError('override takes arguments by node, such as {"fc": {"out_features": 3}}.')
     paths = _paths(graph, nodes)

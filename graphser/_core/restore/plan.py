@@ -1,17 +1,19 @@
 """What `audit` decides, and every later step of a load reads."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 from torch.optim import Optimizer
 
-from graphser._core.capture.argument_snapshot import ArgumentSnapshot
 from graphser._core.registry import rules_for
 from graphser._core.tensors.placement import Placement
 from graphser._core.trust.resolver import Resolver
 from graphser.errors import FormatError
 from graphser.graph import Graph, Name
 from graphser.graph.parts import Part
+
+if TYPE_CHECKING:
+    from graphser._core.capture.argument_snapshot import ArgumentSnapshot
 
 
 class Plan(NamedTuple):
@@ -25,7 +27,7 @@ class Plan(NamedTuple):
     changed_classes: frozenset[Name]  # those not stock whose code is not known to be the saved
     upgraded_classes: frozenset[Name]  # those that are or derive from stock ones of another release
     placement: Placement
-    overrides: dict[str, ArgumentSnapshot]  # by node
+    overrides: dict[str, "ArgumentSnapshot"]  # by node
 
     def class_of(self, node: str) -> Any:
         name = self.graph.nodes[node].cls

@@ -1,7 +1,7 @@
 """Where loaded tensors go, and which dtype they get."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,14 +11,13 @@ from graphser.graph.blocks import PINNED
 CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     """The options `device`, `dtype` and `mmap` of a load. `dtype` applies only to floating-point tensors."""
 
     device: torch.device = CPU
     dtype: torch.dtype | None = None
     mmap: bool = False
-    dtypes_by_rule: dict[int, torch.dtype] = field(default_factory=dict)  # by tensor, in place of `dtype`
+    dtypes_by_rule: Mapping[int, torch.dtype] = {}  # by tensor, in place of `dtype`
 
     def device_for(self, saved: torch.device) -> torch.device:
         """Return the device that takes the place of a saved one. The meta device stays."""

@@ -4,11 +4,9 @@ import contextlib
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from graphser._core.names import name_of
-from graphser._core.tensors.table import TensorTable
 from graphser._core.trust.resolver import is_never_loaded
 from graphser._core.values.codecs import codec_for
 from graphser._core.values.edits import Edits
@@ -41,11 +39,10 @@ class PendingWeakRef(NamedTuple):
     path: list[object]
 
 
-@dataclass
 class Building:
     """An object whose `__reduce__` arguments are being encoded."""
 
-    met_again: bool = False  # among those arguments
+    met_again = False  # among those arguments
 
 
 class Encoder:
@@ -56,6 +53,8 @@ class Encoder:
     """
 
     def __init__(self, *, live: bool) -> None:
+        from graphser._core.tensors.table import TensorTable  # late, since a load imports this module too
+
         self.live = live  # for `rebuild`: a class or function needs no name, since it stays in this process
 
         # What goes into the graph.

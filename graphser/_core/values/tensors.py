@@ -6,7 +6,6 @@ graph's table of tensors. Any other is a `TensorEntry`, whose values lie in such
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -57,11 +56,11 @@ _JAGGED_ATTRIBUTES = {
 }
 
 
-@dataclass(frozen=True)
 class Pinned:
     """For an `on_save` rule: store this tensor so that `dtype=` and `device=` leave it as it is."""
 
-    tensor: Tensor
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
 
 
 @encodes(Pinned, direct=True)

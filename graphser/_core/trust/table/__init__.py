@@ -6,19 +6,18 @@ as `__reduce__` asks. Review an entry as if it were called with arguments of a s
 it must not touch files or the network, import, compile or unpickle.
 """
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from graphser._core.registry import dotted_name
 
-_LINES = [
-    words
-    for path in Path(__file__).parent.glob("*.txt")
-    for line in path.read_text(encoding="utf-8").splitlines()
-    if (words := line.partition("#")[0].split())
-]
-TRUSTED_NAMES = frozenset(words[0] for words in _LINES)
-CALLABLE_NAMES = frozenset(words[0] for words in _LINES if words[1:] == ["call"])
+_TEXT = "\n".join(
+    path.read_text(encoding="utf-8") for path in Path(__file__).parent.iterdir() if path.suffix == ".txt"
+)
+_ENTRIES = re.sub("#.*", "", _TEXT)
+TRUSTED_NAMES = frozenset(_ENTRIES.split()) - {"call"}
+CALLABLE_NAMES = frozenset(line.split()[0] for line in _ENTRIES.splitlines() if line.endswith(" call"))
 
 
 def is_stock_class(cls: type) -> bool:
