@@ -2,12 +2,14 @@
 
 import abc
 import contextlib
+import itertools
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import IO, TypeVar
 
-from graphser._core.storage.threads import map_on_threads, thread_count
+from graphser._core.storage.threads import can_use_threads, thread_count
 from graphser.errors import FormatError
 from graphser.graph import CHUNK
 
@@ -29,7 +31,10 @@ class PositionalFile(abc.ABC):
     def map_reads(
         self, read: Callable[[Job], Result], jobs: Sequence[Job], nbytes: int
     ) -> Generator[Result, None, None]:
-        """As `map`, on as many threads as suit this file, for jobs that read `nbytes` of it in all."""
+        """As `map`, on as many threads as suit this file, for jobs that read `nbytes` of it in all.
+
+        The results come in order if there are at most `read_ahead` jobs.
+        """
         yield from map(read, jobs)
 
     def readers(self, nbytes: int) -> int:
@@ -45,16 +50,22 @@ class PositionalFile(abc.ABC):
 
 
 class DescriptorFile(PositionalFile):
-    """A local file, which threads read side by side, straight into their buffers."""
+    """A local file, which threads read side by side, straight into their buffers.
+
+    The system reads ahead only for an open file that is read in order. Threads that took turns on one would
+    defeat that, and be slower from the disk than one alone. So each reads one part, through its own.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self._descriptor = file.fileno()
+        self._this_thread = threading.local()
 
     def readers(self, nbytes: int) -> int:
         return thread_count(nbytes // _BYTES_PER_THREAD)
 
     def read_at(self, position: int, buffers: Sequence[memoryview]) -> int:
-        count = os.preadv(self._descriptor, buffers, position)
+        descriptor = getattr(self._this_thread, "descriptor", self._descriptor)
+        count = os.preadv(descriptor, buffers, position)
         if count in (0, sum(map(len, buffers))):
             return count
         # A read may stop early without being at the end, as on some network file systems.
@@ -63,7 +74,34 @@ class DescriptorFile(PositionalFile):
     def map_reads(
         self, read: Callable[[Job], Result], jobs: Sequence[Job], nbytes: int
     ) -> Generator[Result, None, None]:
-        yield from map_on_threads(read, jobs, nbytes // _BYTES_PER_THREAD)
+        threads = self.readers(nbytes)
+        if threads < 2 or not can_use_threads():
+            yield from map(read, jobs)
+            return
+        bounds = [len(jobs) * number // threads for number in range(threads + 1)]
+        with contextlib.ExitStack() as stack:
+            started = []
+            for start, end in itertools.pairwise(bounds):
+                reader = stack.enter_context(self._reading_thread())
+                started += [reader.submit(read, job) for job in jobs[start:end]]
+            for done in as_completed(started):
+                yield done.result()
+
+    @contextlib.contextmanager
+    def _reading_thread(self) -> Iterator[ThreadPoolExecutor]:
+        """Yield one thread, which has opened the file for itself. At the end its waiting jobs are dropped."""
+        with contextlib.ExitStack() as stack:
+            descriptor = self._descriptor
+            with contextlib.suppress(OSError):  # only Linux has this name, which holds after a rename too
+                descriptor = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+            thread = ThreadPoolExecutor(1, initializer=self._use_descriptor, initargs=(descriptor,))
+            stack.callback(thread.shutdown, cancel_futures=True)
+            yield thread
+
+    def _use_descriptor(self, descriptor: int) -> None:
+        self._this_thread.descriptor = descriptor
 
 
 class SeekingFile(PositionalFile):

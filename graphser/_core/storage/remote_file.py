@@ -101,6 +101,7 @@ class RemoteFile(io.RawIOBase, PositionalFile):
     def map_reads(
         self, read: Callable[[Job], Result], jobs: Sequence[Job], nbytes: int
     ) -> Generator[Result, None, None]:
+        """As `map`, and always in order."""
         threads = min(len(jobs), self.read_ahead)  # they wait for the network, so cores do not count
         if threads < 2 or not can_use_threads():
             yield from map(read, jobs)
