@@ -86,7 +86,7 @@ if TYPE_CHECKING:
     from graphser._core.storage.threads import map_on_threads, usable_cores
     from graphser._core.storage.wire import pack_graph, unpack_graph
     from graphser._core.tensors.memory import dtype_name, dtype_named
-    from graphser._core.tensors.placement import Placement, placement
+    from graphser._core.tensors.placement import Pinned, Placement, placement
     from graphser._core.tensors.store import TensorStore
     from graphser._core.trust.resolver import NEVER, Resolver
     from graphser._core.trust.table import CALLABLE_NAMES, TRUSTED_NAMES, is_stock_class
@@ -96,7 +96,6 @@ if TYPE_CHECKING:
     from graphser._core.values.inner_functions import FoundCode, find_code, identify_inner_function
     from graphser._core.values.param_values import read_tensor
     from graphser._core.values.source_hash import Definition, bytecode_hashes, find_definition, source_hashes
-    from graphser._core.values.tensors import Pinned
 
 _EXPORTS = {
     "caching": ["cached_property"],
@@ -167,7 +166,7 @@ _EXPORTS = {
     "storage.threads": ["map_on_threads", "usable_cores"],
     "storage.wire": ["pack_graph", "unpack_graph"],
     "tensors.memory": ["dtype_name", "dtype_named"],
-    "tensors.placement": ["Placement", "placement"],
+    "tensors.placement": ["Pinned", "Placement", "placement"],
     "tensors.store": ["TensorStore"],
     "trust.resolver": ["NEVER", "Resolver"],
     "trust.table": ["CALLABLE_NAMES", "TRUSTED_NAMES", "is_stock_class"],
@@ -177,7 +176,6 @@ _EXPORTS = {
     "values.inner_functions": ["FoundCode", "find_code", "identify_inner_function"],
     "values.param_values": ["read_tensor"],
     "values.source_hash": ["Definition", "bytecode_hashes", "find_definition", "source_hashes"],
-    "values.tensors": ["Pinned"],
 }
 _HOME_OF = {name: home for home, names in _EXPORTS.items() for name in names}
 

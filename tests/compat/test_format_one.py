@@ -9,7 +9,7 @@ from format_one import FOLDER, ramp
 from helpers import assert_same_tensor
 
 import graphser
-from graphser._core.values.codecs import DECODERS, import_late_codecs
+from graphser._core.values.codecs import DECODERS, decoder_for, import_all_codecs
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse", "ignore:The file was saved with")
 
@@ -21,9 +21,10 @@ def load(name):
 
 def test_the_fixtures_hold_every_kind_of_value():
     """A new kind needs a new fixture beside these."""
-    import_late_codecs()
+    import_all_codecs()
     graphs = [graphser.inspect(path) for path in FOLDER.parent.glob("format-*/*.gser")]
     assert {entry[0] for graph in graphs for entry in graph.values} == set(DECODERS)
+    assert {kind: decoder_for(kind) for kind in DECODERS} == DECODERS
 
 
 def test_plain_values():

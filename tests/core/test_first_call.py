@@ -33,7 +33,8 @@ def test_a_plain_load_imports_nothing_that_it_does_not_need(tmp_path):
     not_needed = (
         "fsspec gpytorch networkx numpy.random rich scipy graphser._changes graphser.transforms "
         "graphser._core.capture.walker graphser._core.reconcile.construct graphser._core.reconcile.patch "
-        "graphser._core.storage.writer graphser._core.code.fingerprint graphser._core.capture.recording"
+        "graphser._core.storage.writer graphser._core.code.fingerprint graphser._core.capture.recording "
+        "graphser._core.values.encoder graphser._core.values.containers"
     )
     assert set(imported.split()) & set(not_needed.split()) == set()
     assert later == f"[0, 1, 2] {np.random.default_rng(5).integers(1000)}"

@@ -9,7 +9,6 @@ from torch import nn
 
 from graphser._core.registry import rules_for
 from graphser._core.restore.plan import Plan
-from graphser._core.values.inner_functions import find_inner_function
 from graphser.errors import RestoreError, Unresolved
 from graphser.graph import Name, NodePointer, Term, ValueRef
 from graphser.graph.entries import InnerFunctionEntry
@@ -158,6 +157,8 @@ def _missing_code(plan: Plan) -> set[Term]:
 
 def _is_gone(plan: Plan, function: InnerFunctionEntry) -> bool:
     """Tell whether the installed code lacks an inner function, or has another source for it."""
+    from graphser._core.values.inner_functions import find_inner_function  # late, since few files have one
+
     try:
         find_inner_function(plan.names.resolve_enclosing(function.name), function)
     except Unresolved:

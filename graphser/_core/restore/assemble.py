@@ -1,10 +1,12 @@
-"""Step 4 of a load: give every node an instance and its saved state. This alone gives the saved model."""
+"""Step 4 of a load: give every node an instance and its saved state. This alone gives the saved model.
+
+What only some files need is imported where it is used, which spares the first load of the others.
+"""
 
 import contextlib
 from typing import Any
 
 from graphser._core.restore.construction import Construction
-from graphser._core.restore.fallbacks import decode_with_fallback
 from graphser._core.restore.fill_order import attributes_that_wait, dependencies_first
 from graphser._core.restore.filling import (
     UnresolvedAttribute,
@@ -31,7 +33,7 @@ class Assembly:
         self.plan = plan
         placement = plan.placement
         if placement.dtype is not None:
-            from graphser._core.restore.precision import dtypes_by_rule  # late, since few loads need it
+            from graphser._core.restore.precision import dtypes_by_rule
 
             placement = placement._replace(dtypes_by_rule=dtypes_by_rule(plan))
         self.tensors = TensorStore(plan.graph, placement, source=made.source, to_refill=made.tensors)
@@ -136,6 +138,8 @@ def _fill_waiting(model: Assembly, made: Construction, name: str, keys: list[str
 
 def _fall_back(model: Assembly, made: Construction, name: str, key: str, error: Unresolved) -> Any:
     """Decode an attribute that names code which is gone, with what the constructor has in its place."""
+    from graphser._core.restore.fallbacks import decode_with_fallback
+
     fallbacks = made.patches[name].fallbacks if name in made.patches else {}
     if key in fallbacks:
         with contextlib.suppress(Unresolved):

@@ -11,6 +11,13 @@ from graphser.graph.blocks import PINNED
 CPU = torch.device("cpu")
 
 
+class Pinned:
+    """For an `on_save` rule: store this tensor so that `dtype=` and `device=` leave it as it is."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+
 class Placement(NamedTuple):
     """The options `device`, `dtype` and `mmap` of a load. `dtype` applies only to floating-point tensors."""
 

@@ -32,27 +32,7 @@ A new kind also needs:
 
 - a new file in tests/compat/fixtures that holds it (old files never change)
 - its name in the table of kinds in docs/file-format.md
-- if it has a new module, an import below or in `import_late_codecs`, since that is what registers it
+- if it has a new module, that module's name among the families in `codecs.py`
 
 Once released, a kind's fields are part of the format. To change them, add another kind.
 """
-
-from graphser._core.values import (
-    annotations,
-    containers,
-    functions,
-    hooks,
-    objects,
-    scalars,
-    tensors,
-)
-
-__all__ = [
-    "annotations",
-    "containers",
-    "functions",
-    "hooks",
-    "objects",
-    "scalars",
-    "tensors",
-]

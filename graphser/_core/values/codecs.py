@@ -9,6 +9,8 @@ import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from graphser.errors import FormatError
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -16,6 +18,19 @@ class Codec(NamedTuple):
     encode: Callable[..., Any]
     direct: bool
 
+
+# The modules that register codecs, those that most files need first.
+_FAMILIES = (
+    "containers",
+    "hooks",
+    "scalars",
+    "objects",
+    "tensors",
+    "functions",
+    "annotations",
+    "arrays",
+    "generators",
+)
 
 DECODERS: dict[str, Callable[..., Any]] = {}  # by kind
 _FOR_EXACT_CLASS: dict[type, Codec] = {}
@@ -44,16 +59,26 @@ def decodes(kind: str) -> Callable[[F], F]:
     return register
 
 
-def import_late_codecs() -> None:
-    """Register the codecs for NumPy. Few files need them, and their import takes longer than a small load."""
-    for family in ("arrays", "generators"):
+def import_all_codecs() -> None:
+    for family in _FAMILIES:
         importlib.import_module(f"graphser._core.values.{family}")
+
+
+@functools.cache
+def decoder_for(kind: str) -> Callable[..., Any]:
+    """Return the function that decodes a kind of entry. Families are imported until one has it."""
+    for family in _FAMILIES:
+        module = importlib.import_module(f"graphser._core.values.{family}")
+        # One that another thread is still importing may have registered the kind, and not be ready.
+        if kind in DECODERS and DECODERS[kind].__module__ == module.__name__:
+            return DECODERS[kind]
+    raise FormatError(f"The file holds a value of the unknown kind {kind!r}. Upgrade graphser.")
 
 
 @functools.lru_cache(maxsize=4096)
 def _find_codec(cls: type) -> Codec:
     """Return the codec for a class, or else for its nearest base. That of `object` takes all the rest."""
-    import_late_codecs()
+    import_all_codecs()
     if cls in _FOR_EXACT_CLASS:
         return _FOR_EXACT_CLASS[cls]
     return next(_FOR_SUBCLASSES[base] for base in cls.__mro__ if base in _FOR_SUBCLASSES)

@@ -9,7 +9,7 @@ import torch
 from graphser._core.expansion import hashable
 from graphser._core.tensors.store import TensorStore
 from graphser._core.trust.resolver import Resolver
-from graphser._core.values.codecs import DECODERS, import_late_codecs
+from graphser._core.values.codecs import decoder_for
 from graphser._core.values.stack import LEVELS_PER_STACK, on_fresh_stack
 from graphser.errors import FormatError
 from graphser.graph import Graph, Name, NodePointer, ParamPointer, TensorRef, Term, ValueRef
@@ -123,13 +123,10 @@ class Decoder:
 
     def _entry(self, ref: ValueRef) -> Any:
         kind, *fields = self.graph.values[ref]
-        if kind not in DECODERS:
-            import_late_codecs()
-        if kind not in DECODERS:
-            raise FormatError(f"The file holds a value of the unknown kind {kind!r}. Upgrade graphser.")
+        decode = decoder_for(kind)
         self._in_progress.append(ref)
         try:
-            value = DECODERS[kind](self, *fields)
+            value = decode(self, *fields)
             # Through a cycle, a tuple may have been decoded again meanwhile. Then that one counts.
             return self.memo.setdefault(ref, value)
         except BaseException:

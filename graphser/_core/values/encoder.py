@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from graphser._core.names import name_of
+from graphser._core.tensors.table import TensorTable
 from graphser._core.trust.resolver import is_never_loaded
 from graphser._core.values.codecs import codec_for
 from graphser._core.values.edits import Edits
@@ -53,8 +54,6 @@ class Encoder:
     """
 
     def __init__(self, *, live: bool) -> None:
-        from graphser._core.tensors.table import TensorTable  # late, since a load imports this module too
-
         self.live = live  # for `rebuild`: a class or function needs no name, since it stays in this process
 
         # What goes into the graph.

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 from graphser._core.expansion import check_fully_stored
 from graphser._core.state import slots_of
 from graphser._core.tensors.memory import dtype_name, dtype_named
-from graphser._core.tensors.placement import Placement
+from graphser._core.tensors.placement import Pinned, Placement
 from graphser._core.trust.checks import check_to_save
 from graphser._core.values.attributes import (
     note_dunders,
@@ -54,13 +54,6 @@ _JAGGED_ATTRIBUTES = {
     "_strides",
     "_metadata_cache",
 }
-
-
-class Pinned:
-    """For an `on_save` rule: store this tensor so that `dtype=` and `device=` leave it as it is."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
 
 
 @encodes(Pinned, direct=True)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from graphser._core import uncompiled
+from graphser import _core
 from graphser.libraries.torch.devices import follow_own_device
 from graphser.rules import on_fill, on_load, on_save, replace_pickling, unwraps
 
@@ -32,13 +32,10 @@ def unwrap(module: nn.Module) -> nn.Module:
 @on_save(nn.Module)
 def leave_out_compiled_code(module: nn.Module, state: dict[str, Any]) -> None:
     state.pop("_compiled_call_impl", None)
-    forward = state.get("forward")
-    if (
-        forward is not None
-        and uncompiled(forward) is not forward
-        and _is_own_forward(uncompiled(forward), module)
-    ):
-        del state["forward"]
+    if (forward := state.get("forward")) is not None:
+        original = _core.uncompiled(forward)
+        if original is not forward and _is_own_forward(original, module):
+            del state["forward"]
     if "dynamo_ctx" in state and _is_compiled(module):
         for name in (*_COMPILED_CODE, "_torchdynamo_wrapper_id", "_orig_mod"):
             state.pop(name, None)
