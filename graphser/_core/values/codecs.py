@@ -68,10 +68,11 @@ def import_all_codecs() -> None:
 def decoder_for(kind: str) -> Callable[..., Any]:
     """Return the function that decodes a kind of entry. Families are imported until one has it."""
     for family in _FAMILIES:
-        module = importlib.import_module(f"graphser._core.values.{family}")
-        # One that another thread is still importing may have registered the kind, and not be ready.
-        if kind in DECODERS and DECODERS[kind].__module__ == module.__name__:
-            return DECODERS[kind]
+        importlib.import_module(f"graphser._core.values.{family}")
+        if decode := DECODERS.get(kind):
+            # Another thread may have registered it, and still be importing its module. This waits for that.
+            importlib.import_module(getattr(decode, "func", decode).__module__)
+            return decode
     raise FormatError(f"The file holds a value of the unknown kind {kind!r}. Upgrade graphser.")
 
 
