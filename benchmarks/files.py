@@ -30,6 +30,13 @@ with torch.device("meta"):
 model.load_state_dict(load_file("large.safetensors", backend={backend!r}), assign=True)
 touch(model)
 """
+# The first use of the meta device takes far longer than the load, so this leaves the model out.
+ONLY_WEIGHTS = """
+from safetensors.torch import load_file
+weights = load_file("large.safetensors", backend={backend!r})
+for tensor in weights.values():
+    tensor.view(-1)[::1024].sum()
+"""
 # A run has made checkpoints before, so a save is timed with its imports done.
 BEFORE_SAVING = "import graphser, safetensors.torch; graphser.dumps(torch.nn.Linear(1, 1)); model = {model}"
 BEFORE_LOADING = "import graphser; graphser.loads(graphser.dumps(torch.nn.Linear(1, 1)))"
@@ -74,6 +81,7 @@ def load(folder):
         "graphser": graphser_load("large"),
         "torch.load": torch_load("large"),
         "safetensors": Rival(FROM_SAFETENSORS.format(backend="pread")),
+        "safetensors, weights only": Rival(ONLY_WEIGHTS.format(backend="pread")),
     }
     report("Load 495 MB", race_first_calls(read, folder))
     report("Load 495 MB from the disk", race_first_calls(read, folder, before=partial(evict, folder)))
@@ -93,6 +101,7 @@ def mapped(folder):
         "graphser, verified": graphser_load("large", "mmap=True, verify=True"),
         "torch.load": torch_load("large", "mmap=True"),
         "safetensors": Rival(FROM_SAFETENSORS.format(backend="mmap")),
+        "safetensors, weights only": Rival(ONLY_WEIGHTS.format(backend="mmap")),
     }
     report("Map 495 MB", race_first_calls(rivals, folder))
 

@@ -5,9 +5,10 @@ docs/internals/save.md follows an example through it.
 
 import contextlib
 import enum
+import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ from graphser._core.state import (
 )
 from graphser._core.tensors.layout import Layout
 from graphser._core.trust.checks import check_to_save
-from graphser._core.trust.table import TRUSTED_NAMES
+from graphser._core.trust.table import TRUSTED_NAMES, is_stock_class
 from graphser._core.undo import Undo, interruptible
 from graphser._core.values.attributes import refuse_dunders
 from graphser._core.values.containers import settle_weak
@@ -353,11 +354,10 @@ class Walker(Encoder):
         return self.encode(value, key)
 
     def _check_keys(self, cls: type, keys: tuple[str, ...]) -> tuple[str, ...]:
-        """Refuse members with dunder names, and return the names for which the class has a property."""
+        """As `_checked_keys`, once for all the nodes that are alike."""
         if (cls, keys) not in self._shadowed:
-            if not are_settable(keys):
-                refuse_dunders(keys)
-            self._shadowed[cls, keys] = tuple(key for key in keys if is_property(cls, key))
+            check = _checked_stock_keys if is_stock_class(cls) else _checked_keys
+            self._shadowed[cls, keys] = check(cls, keys)
         return self._shadowed[cls, keys]
 
     def _name_tensors(self, name: str, node: NodeDescriptor, non_persistent: Any) -> None:
@@ -492,6 +492,17 @@ class Walker(Encoder):
         for rule in rules_for(type(obj)).on_save:
             rule(obj, state)
         return state
+
+
+def _checked_keys(cls: type, keys: tuple[str, ...]) -> tuple[str, ...]:
+    """Refuse members with dunder names, and return the names for which the class has a property."""
+    if not are_settable(keys):
+        refuse_dunders(keys)
+    return tuple(key for key in keys if is_property(cls, key))
+
+
+# A stock class gains no properties between two saves, as one of the user's may.
+_checked_stock_keys: Callable[..., tuple[str, ...]] = functools.lru_cache(maxsize=256)(_checked_keys)
 
 
 def _unwrapped(module: Any) -> Any:

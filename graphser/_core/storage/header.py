@@ -214,7 +214,7 @@ def _parse_blocks(entries: dict[str, dict]) -> tuple[list[Block], list[int]]:
         start, end = entry["data_offsets"]
         if type(start) is not int or end - start != nbytes:
             raise ValueError(f"the size of {key!r} does not fit its shape")
-        blocks.append(Block(key, dtype, shape, nbytes))
+        blocks.append(tuple.__new__(Block, (key, dtype, shape, nbytes)))  # spares a call in Python
         offsets.append(start)
     return blocks, offsets
 

@@ -42,16 +42,15 @@ def _index_bytes(index: int) -> bytes:
     return index.to_bytes(2 if index < _SHORT_INDICES else 4)
 
 
-# What to write for each type that msgpack does not write by itself. It writes a list as an array, and an
-# int only if that fits in 64 bits.
+_INDEX_CODES = {TensorRef: _TENSOR, ValueRef: _VALUE}
+# What to write for the rarer types that msgpack does not write by itself. It writes a list as an array,
+# and an int only if that fits in 64 bits.
 _PACKERS: dict[type, Callable[[Any], Any]] = {
     Name: lambda name: _extension(_NAME, f"{name.module}:{name.qualname}".encode()),
-    NodePointer: lambda pointer: _extension(_NODE, pointer.target_id.encode(errors=_UNICODE_ERRORS)),
     ParamPointer: lambda pointer: _extension(_PARAM, msgpack.packb([pointer.target_id, pointer.param_name])),
     TensorRef: lambda ref: _extension(_TENSOR, _index_bytes(ref)),
     ValueRef: lambda ref: _extension(_VALUE, _index_bytes(ref)),
     int: lambda big: _extension(_INTEGER, big.to_bytes(big.bit_length() // 8 + 1, signed=True)),
-    tuple: list,
     View: list,
 }
 _UNPACKERS: dict[int, Callable[[bytes], Any]] = {
@@ -148,12 +147,17 @@ def _as_name(cls: str) -> Name:
 
 def _packable(value: Any) -> Any:
     """Return what msgpack is to write for a value that it does not know."""
-    # A tensor is by far the most frequent, so it is spared three calls.
-    if type(value) is TensorRef and value < _SHORT_INDICES:
-        return tuple.__new__(msgpack.ExtType, (_TENSOR, value.to_bytes(2)))
-    if type(value) not in _PACKERS:
-        raise FormatError(f"The graph holds a {type(value).__name__}, which is not a stored value.")
-    return _PACKERS[type(value)](value)
+    # Nearly all are indices, pointers to nodes and tuples, so these are spared further calls.
+    kind = type(value)
+    if kind in _INDEX_CODES and value < _SHORT_INDICES:
+        return tuple.__new__(msgpack.ExtType, (_INDEX_CODES[kind], value.to_bytes(2)))
+    if kind is NodePointer:
+        return tuple.__new__(msgpack.ExtType, (_NODE, value.target_id.encode("utf-8", _UNICODE_ERRORS)))
+    if kind is tuple:
+        return list(value)
+    if kind not in _PACKERS:
+        raise FormatError(f"The graph holds a {kind.__name__}, which is not a stored value.")
+    return _PACKERS[kind](value)
 
 
 def _marked(term: Term) -> Any:

@@ -90,10 +90,11 @@ class Layout(Source):
         code = CODES.get(member.dtype)
         if member.row_major and code and not member.flags & _LAZY_BITS:
             # Nearly every tensor is just its memory, and this asks torch nothing more about it.
-            self.specs[member.ref] = TensorSpec(len(self.blocks), member.flags, None)
-            self.blocks.append(
-                Block(self._claim_key(member.ref), code, member.shape, member.end - member.start)
-            )
+            # The constructor of a named tuple is Python code, and would take longer than the rest.
+            spec = len(self.blocks), member.flags, None
+            block = self._claim_key(member.ref), code, member.shape, member.end - member.start
+            self.specs[member.ref] = tuple.__new__(TensorSpec, spec)
+            self.blocks.append(tuple.__new__(Block, block))
             self._contents.append((member.tensor, 0))
         else:
             self._place_without_gaps(member)
