@@ -155,9 +155,8 @@ def _seeded(seed: int | None, device: torch.device | None) -> Iterator[None]:
         for accelerator in accelerators:
             backend = torch.get_device_module(accelerator)
             undo.add(backend.set_rng_state, backend.get_rng_state(accelerator), accelerator)
-            backend.set_rng_state(
-                torch.Generator(accelerator).manual_seed(int(seed)).get_state(), accelerator
-            )
+            seeded = torch.Generator(accelerator).manual_seed(int(seed))
+            backend.set_rng_state(seeded.get_state(), accelerator)
         yield
 
 

@@ -28,9 +28,8 @@ _STOCK = ("torch", "gpytorch", "builtins")
 _NEVER = {"self", "training", "validate_args", "device", "dtype", "jitter_val"}  # libraries fill these in
 _NO_DEFAULT = inspect.Parameter.empty
 
-Describe = Callable[
-    [types.FunctionType], list[Any]
-]  # gives the facts that count of a lambda or inner function
+# Gives the facts about a lambda or inner function that count towards a key.
+Describe = Callable[[types.FunctionType], list[Any]]
 
 
 class _Layout(NamedTuple):

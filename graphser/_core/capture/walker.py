@@ -501,7 +501,7 @@ def _checked_keys(cls: type, keys: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(key for key in keys if is_property(cls, key))
 
 
-# A stock class gains no properties between two saves, as one of the user's may.
+# Only a stock class's answer is kept between saves, since a class of the user's may gain a property.
 _checked_stock_keys: Callable[..., tuple[str, ...]] = functools.lru_cache(maxsize=256)(_checked_keys)
 
 

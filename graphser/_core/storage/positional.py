@@ -53,7 +53,8 @@ class DescriptorFile(PositionalFile):
     """A local file, which threads read side by side, straight into their buffers.
 
     The system reads ahead only for an open file that is read in order. Threads that took turns on one would
-    defeat that, and be slower from the disk than one alone. So each reads one part, through its own.
+    defeat that, and be slower from the disk than one alone. So each reads one part, through a
+    descriptor of its own.
     """
 
     def __init__(self, file: IO[bytes]) -> None:

@@ -48,13 +48,16 @@ def uncompiled(function: Any) -> Any:
 
     `functools.wraps` copies the marks of a compiled function to any wrapper, so its module is checked too.
     """
-    while _module_of(function) == "torch._dynamo.eval_frame" and hasattr(
-        function, "_torchdynamo_orig_callable"
-    ):
+    while _is_compiled(function):
         function = function._torchdynamo_orig_callable
         if _module_of(function) == "torch._dynamo.external_utils":
             function = function.__wrapped__  # torch wraps its own functions once more before compiling
     return function
+
+
+def _is_compiled(function: Any) -> bool:
+    is_from_dynamo = _module_of(function) == "torch._dynamo.eval_frame"
+    return is_from_dynamo and hasattr(function, "_torchdynamo_orig_callable")
 
 
 def _module_of(function: Any) -> str | None:
