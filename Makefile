@@ -17,7 +17,7 @@ demo: $(VENV)/base.stamp
 test: $(VENV)/test.stamp
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_OPTIONS)
 
-# Takes ARGS="timm e3nn/linear" for a subset, or ARGS="--write-table docs/models.md".
+# Takes ARGS="timm e3nn/linear" for a subset, or ARGS="--write-table docs/reference/models.md".
 test-libraries: $(LIBRARY_ENVS)/general.stamp $(LIBRARY_ENVS)/vision.stamp $(LIBRARY_ENVS)/vision-no-deps.stamp
 	$(PYTHON) tests/third_party/run.py --environments $(LIBRARY_ENVS) $(ARGS)
 

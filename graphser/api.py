@@ -95,7 +95,7 @@ def load(
     base: Location | None = None,
     verify: bool | None = None,
 ) -> Any:
-    """Rebuild what was saved. docs/restore-options.md has the details of the options.
+    """Rebuild what was saved. docs/reference/options.md has the details of the options.
 
     Args:
         source: A path, a URL, a binary file or a `Graph`.

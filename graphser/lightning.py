@@ -1,4 +1,4 @@
-"""Lightning checkpoints as graphser files. docs/lightning.md shows the use."""
+"""Lightning checkpoints as graphser files. docs/reference/lightning.md shows the use."""
 
 import contextlib
 import importlib

@@ -1,4 +1,6 @@
-"""Rules: how a library or a user tells graphser what it knows of a class. docs/rules.md is the guide.
+"""Rules: how a library or a user tells graphser what it knows of a class.
+
+docs/reference/rules.md describes them.
 
 `Rule` and `add_rule` are the public interface. The decorators below them are for `graphser.libraries`: they
 fill the same registry, and reach further into a save or a load. A rule applies to the classes that it is

@@ -23,10 +23,10 @@ def blocks(page, language):
     "name",
     [
         "README.md",
-        "docs/saving.md",
-        "docs/rules.md",
-        "docs/restore-options.md",
-        "docs/fine-tuning.md",
+        "docs/reference/saving.md",
+        "docs/reference/rules.md",
+        "docs/reference/options.md",
+        "docs/reference/weights.md",
         "docs/internals/save.md",
     ],
 )

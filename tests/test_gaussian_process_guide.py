@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from test_docs import ROOT, blocks
 
-GUIDE = ROOT / "docs" / "gaussian-processes.md"
+GUIDE = ROOT / "docs" / "reference" / "gaussian-processes.md"
 
 
 def without_numbers(text):

@@ -41,7 +41,7 @@ def trace(
 
     Raises:
         GraphserError: The model fails on `example_inputs`, or cannot be traced faithfully, as when it
-            branches on an input's value. docs/networks.md lists the causes and their remedies.
+            branches on an input's value. docs/reference/networks.md lists the causes and their remedies.
 
     Example:
         >>> graphser.save(graphser.trace(model, (x,)), "model.gser")

@@ -63,7 +63,7 @@ def select_kernel(
         x: The inputs, of shape `(n,)` or `(n, d)`: a tensor, array, list or pandas object.
         y: The outputs, of shape `(n,)` or `(n, 1)`.
         method: "bic" ranks by the Bayesian information criterion, and "abc-smc" by approximate Bayesian
-            computation. docs/kernel-selection.md explains both.
+            computation. docs/reference/kernel-selection.md explains both.
         depth: For "bic", the most candidates to combine in one kernel, by sums and products.
         seed: The same seed gives the same result, on any executor.
         repository: Where to store each result as it comes. The same call then resumes from there.

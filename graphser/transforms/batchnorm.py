@@ -1,7 +1,7 @@
 """Apply `batchnorm=`, and keep batch norms in step with `freeze=` and `unlock=`.
 
 The modes train, predict and const are implemented in `modes.py`, remove here, and fold in
-`graphser.rewrite.fold`. docs/restore-options.md says what each means.
+`graphser.rewrite.fold`. docs/reference/options.md says what each means.
 """
 
 from collections.abc import Mapping

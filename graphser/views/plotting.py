@@ -53,7 +53,7 @@ def plot(model_or_file: ModelOrFile, path: str | os.PathLike[str] | None = None)
     """Draw a model's modules as nested frames, and the data flow of a `Network` as arrows.
 
     A GP's modules show their hyperparameters, as `describe` gives them. Nothing needs trust.
-    docs/viewing.md explains the colours and marks.
+    docs/reference/views.md explains the colours and marks.
 
     Args:
         model_or_file: A live model, a `Graph`, or a path, URL or binary file.

@@ -25,5 +25,7 @@ def test_the_lowest_versions_are_tested():
 
 
 def test_the_lowest_versions_are_documented():
-    rows = re.findall(r"^\| `(\w+)` \| ([\d.]+) \|", (ROOT / "docs/platforms.md").read_text(), re.MULTILINE)
+    rows = re.findall(
+        r"^\| `(\w+)` \| ([\d.]+) \|", (ROOT / "docs/reference/platforms.md").read_text(), re.MULTILINE
+    )
     assert dict(rows) == admitted()

@@ -1,4 +1,4 @@
-"""A graph's structure as msgpack. docs/file-format.md specifies it.
+"""A graph's structure as msgpack. docs/reference/file-format.md specifies it.
 
 Atoms and tuples are msgpack's own types, and references are extension types. A model may have tens of
 thousands of nodes, so the loops over them leave as much as they can to msgpack's C code.

@@ -31,7 +31,7 @@ To add a codec, write its two functions in the module of its family:
 A new kind also needs:
 
 - a new file in tests/compat/fixtures that holds it (old files never change)
-- its name in the table of kinds in docs/file-format.md
+- its name in the table of kinds in docs/reference/file-format.md
 - if it has a new module, that module's name among the families in `codecs.py`
 
 Once released, a kind's fields are part of the format. To change them, add another kind.
