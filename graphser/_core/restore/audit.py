@@ -22,7 +22,7 @@ def audit(graph: Graph, options: LoadOptions) -> Plan:
     graph = _verified_as_asked(graph, options.get("verify"))
     only = options.get("only")
     part = parts.select(graph, only)
-    names.audit(part.names, part.called)
+    names.audit(graph, part)
 
     prefix = ""
     root_node = None

@@ -4,15 +4,17 @@ import contextlib
 import importlib
 import sys
 import types
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from graphser._core.expansion import check_expansion_limit
 from graphser._core.names import MISSING, enclosing_parts, follow_name, is_obtainable
+from graphser._core.trust.computed_names import names_that_reach_attributes
 from graphser._core.trust.grants import Grants, defining_name
 from graphser._core.trust.table import CALLABLE_NAMES, TRUSTED_NAMES, untrusted
 from graphser.errors import FormatError, RestoreError, Unresolved, UntrustedError, suggest
-from graphser.graph import Name
+from graphser.graph import Graph, Name
+from graphser.graph.parts import Part
 
 # Refused whatever is trusted: a file never unpickles, nor runs text as code.
 NEVER = Grants(
@@ -41,17 +43,19 @@ class Resolver:
         self._renames = {_old_name(old): self._new_name(new) for old, new in (rename or {}).items()}
         self._resolved: dict[tuple[str, str], Any] = {}
 
-    def audit(self, names: Collection[Name], called: Collection[Name]) -> None:
+    def audit(self, graph: Graph, part: Part) -> None:
         """Refuse, before anything is imported, unless every name is trusted for the file's use of it."""
+        names = part.names
         for old in self._renames:
             if not any(Grants([old]).covers(name) for name in names):
                 raise RestoreError(f"rename: the file does not name {old!r}. {suggest(old, sorted(names))}")
         used = {self.renamed(name) for name in names if not self.is_live(name)}
-        to_call = {self.renamed(name) for name in called if not self.is_live(name)}
+        to_call = {self.renamed(name) for name in part.called if not self.is_live(name)}
         if refused := sorted(filter(is_never_loaded, used - TRUSTED_NAMES)):
             message = f"The file names {', '.join(refused)}. graphser never unpickles or runs text."
             raise UntrustedError(message, names=refused)
-        if missing := [name for name in untrusted(used, to_call) if not self._grants.covers(name)]:
+        need_trust = {*untrusted(used, to_call), *names_that_reach_attributes(graph, used)}
+        if missing := sorted(name for name in need_trust if not self._grants.covers(name)):
             raise self._untrusted(missing)
         if dunders := sorted(name for name in used if not _is_inner(name) and not is_obtainable(name)):
             raise _dunder(dunders[0])
@@ -118,7 +122,8 @@ class Resolver:
         if self.is_stock(name):
             check_expansion_limit(args, f"an argument of {name}")
             is_text_fraction = name == "fractions.Fraction" and {*map(type, args)} - {int}  # "1e999999999"
-            if keywords or is_text_fraction or any(map(callable, args)):
+            sets_attributes = name == "types.SimpleNamespace" and args  # from a dict, since Python 3.13
+            if keywords or is_text_fraction or sets_attributes or any(map(callable, args)):
                 raise FormatError(f"The file calls {name} with arguments that no saved value has.")
 
     def _find(self, saved: Name, parts: list[str]) -> Any:
@@ -135,9 +140,8 @@ class Resolver:
             raise _not_found(saved, name, f"{name.module} has no {'.'.join(parts)}", class_exists)
         if is_stock:
             return found
-        is_inert = type(found) is object or isinstance(
-            found, TypeVar
-        )  # and its class says nothing of its home
+        # The class of a sentinel or a type variable says nothing of its home.
+        is_inert = type(found) is object or isinstance(found, TypeVar)
         home = name if is_inert else defining_name(found.fget if isinstance(found, property) else found)
         if NEVER.covers(home) or not (name in self._grants.names or self._grants.covers(home)):
             raise UntrustedError(

@@ -236,9 +236,8 @@ def _fill(decoder: Decoder, entry: ObjectEntry, obj: Any) -> None:
             setter(obj, state)
         else:
             _set_as_attributes(decoder, entry, obj, state)
-    if not isinstance(
-        obj, torch.nn.Module | torch.optim.Optimizer | torch.Tensor
-    ):  # those are noted elsewhere
+    is_noted_elsewhere = isinstance(obj, torch.nn.Module | torch.optim.Optimizer | torch.Tensor)
+    if not is_noted_elsewhere:
         decoder.objects.append(obj)
 
 

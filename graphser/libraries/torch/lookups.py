@@ -27,7 +27,9 @@ _METHODS_THAT_NAME_ITEMS = "_key_to_attr", "_get_abs_string_index", "_get_item_b
 @checks(nn.ParameterDict)
 def check_keys(module: nn.ParameterDict) -> str | None:
     keys = vars(module).get("_keys")
-    return _fault_in_names(module, keys) if isinstance(keys, dict) else "its _keys are not a dict"
+    if type(keys) is not dict:  # a defaultdict or a Counter could gain keys after this check
+        return "its _keys are not a plain dict"
+    return _fault_in_names(module, keys)
 
 
 @guards(*_KEYED_CONTAINERS)

@@ -108,6 +108,7 @@ CASES = {
         lambda: having(nn.ParameterDict(), _keys={"extra_repr": None}),
         lambda: having(nn.ParameterDict(), _keys={torch.torch_version.TorchVersion("__doc__"): None}),
         lambda: having(nn.ParameterDict(), _keys=["weight"]),
+        lambda: having(nn.ParameterDict(), _keys=collections.defaultdict(int)),
     ],
     "check_naming_methods": [
         lambda: having(nn.ParameterDict(), _key_to_attr=abs),
@@ -146,6 +147,9 @@ class LazyScale(nn.modules.lazy.LazyModuleMixin, nn.Module):
     pass
 
 
+TRUST = [LazyScale, nn.ParameterDict, collections.ChainMap]  # no check gives way to trust
+
+
 @contextlib.contextmanager
 def without(check):
     """Take one check out of the registry."""
@@ -167,11 +171,11 @@ def test_save_and_load_refuse_alike_and_only_because_of_the_check(check, number)
     saved = {"culprit": CASES[check][number]()}
     with without(check):
         data = graphser.dumps(saved)
-        graphser.loads(data, trust=LazyScale)
+        graphser.loads(data, trust=TRUST)
     with pytest.raises(graphser.SaveError, match="culprit"):
         graphser.dumps(saved)
     with pytest.raises(graphser.FormatError, match="never allowed"):
-        graphser.loads(data, trust=LazyScale)
+        graphser.loads(data, trust=TRUST)
 
 
 @pytest.mark.parametrize("check", ["check_keys", "check_chained_maps"])
@@ -183,7 +187,7 @@ def test_a_constructor_is_given_nothing_unchecked(check):
     root = c.node(nn.Identity, c.graph.root, origin="recorded")
     c.graph.versions["torch"] = "1.0"  # so that constructors run
     with pytest.raises(graphser.FormatError, match="never allowed"):
-        graphser.loads(c.file(root))
+        graphser.loads(c.file(root), trust=TRUST)
 
 
 @pytest.mark.parametrize("cls", [nn.ParameterDict, nn.ModuleDict, nn.Sequential])
