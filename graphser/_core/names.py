@@ -44,7 +44,7 @@ def follow_name(start: Any, parts: Sequence[str]) -> Any:
         if isinstance(found, type) and part.startswith("__") and not is_dunder(part):
             part = f"_{found.__name__.lstrip('_')}{part}"  # as Python mangles a private name
         found = getattr(found, "__dict__", {}).get(part, MISSING)
-        if isinstance(found, staticmethod | classmethod):
+        if isinstance(found, (staticmethod, classmethod)):
             found = found.__func__
         elif isinstance(found, InitWrapper):
             found = found.original

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.optim import Optimizer
 
 from graphser._core.paths import join_path as join_path
 from graphser._core.registry import rules_for
@@ -23,6 +24,7 @@ State = dict[str, Any]
 
 RECORDING = "_graphser_recording"  # the attribute under which a module keeps its recorded call
 TABLES = "_parameters", "_buffers", "_modules"
+NODE_CLASSES = nn.Module, Optimizer  # whose instances are the nodes of a graph
 NON_PERSISTENT = "_non_persistent_buffers_set"
 BLANK = vars(nn.Module())  # what this release of torch gives every module
 

@@ -25,9 +25,6 @@ class Skipping:
         self._paths: list[str] = []
         self._paths_with_parameters: list[str] = []
 
-    def __bool__(self) -> bool:
-        return bool(self.patterns)
-
     def leaves_out(self, path: str, value: Any) -> bool:
         if _has_parameters(value):
             self._paths_with_parameters.append(path)

@@ -4,6 +4,7 @@ Most modules' `state_dict()` follows from their members, and is never called her
 overridden method may make it differ. Then it is stored, but only `graphser.state_dict` and its kin read it.
 """
 
+import operator
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -32,7 +33,8 @@ _ATTRIBUTES = frozenset({*_METHODS, "_state_dict_hooks", "_state_dict_pre_hooks"
 
 def overrides_any(cls: type, methods: tuple[str, ...]) -> bool:
     """Tell whether a class of modules has its own version of one of these methods."""
-    return any(getattr(cls, name) is not getattr(nn.Module, name) for name in methods)
+    methods_of = operator.attrgetter(*methods)
+    return methods_of(cls) != methods_of(nn.Module)
 
 
 class StateDictWalker(Walker):

@@ -6,7 +6,6 @@ docs/internals/save.md follows an example through it.
 import contextlib
 import enum
 import functools
-import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,10 +22,11 @@ from graphser._core.capture.redefinition import is_same_definition, successor_of
 from graphser._core.capture.skipping import Skipping
 from graphser._core.code.fingerprint import fingerprint_of
 from graphser._core.names import name_of
-from graphser._core.registry import CONSTANTS, Call, rules_for, version_of
+from graphser._core.registry import CONSTANTS, Call, package_of, rules_for, version_of
 from graphser._core.state import (
     BLANK,
     BLANK_CONTAINERS,
+    NODE_CLASSES,
     NON_PERSISTENT,
     RECORDING,
     TABLES,
@@ -68,6 +68,7 @@ from graphser.graph.terms import ATOMS, are_settable
 # What every module has beside its tables, and the usual values, which a file leaves out.
 _BLANK_KEYS = [key for key in BLANK if key not in TABLES]
 _BLANK_VALUES = [BLANK[key] for key in _BLANK_KEYS]
+_CONTAINER_KEYS = sorted(BLANK_CONTAINERS)
 _NO_TABLES: list[dict[str, Any]] = [{}, {}, {}]  # an optimizer has none
 _ATOMS_AND_POINTERS = ATOMS | {NodePointer}
 
@@ -152,8 +153,8 @@ class Walker(Encoder):
         """Let a subclass add to the tables, once the states are described and before any call is."""
 
     def _versions(self) -> dict[str, str]:
-        modules = {base.__module__ for cls in self._class_names for base in cls.__mro__}
-        packages = {dotted.partition(".")[0] for dotted in (*modules, *self.named, "torch")}
+        packages = {"torch"}.union(*map(_packages_of_bases, self._class_names))
+        packages.update([name.partition(".")[0] for name in self.named])
         return {package: version for package in sorted(packages) if (version := version_of(package))}
 
     def _fingerprints(self) -> dict[str, Fingerprint]:
@@ -190,7 +191,7 @@ class Walker(Encoder):
             if table := state.get("_modules"):
                 prefix = f"{name}." if name else ""
                 children = [(prefix + key, child) for key, child in table.items() if child is not None]
-                if self._skipping:
+                if self._skipping.patterns:
                     children = [each for each in children if not self._skipping.leaves_out(*each)]
                 pending += reversed(children)
         return self.memo[id(top)]
@@ -219,7 +220,7 @@ class Walker(Encoder):
 
     def _name_of_nearest(self, cls: type) -> Name:
         """Name the class of a node that a reduction makes. If it has no name, a base will do."""
-        bases = [base for base in cls.__mro__ if issubclass(base, nn.Module | Optimizer)]
+        bases = [base for base in cls.__mro__ if issubclass(base, NODE_CLASSES)]
         named = next(base for base in bases if self.live or name_of(base) or successor_of(base))
         return self._class_names.setdefault(named, self.name(named))
 
@@ -262,7 +263,7 @@ class Walker(Encoder):
         if isinstance(obj, nn.Module):
             attributes = _without_usual_values(attributes)
         tables = list(map(attributes.pop, TABLES, _NO_TABLES))
-        if self._skipping:
+        if self._skipping.patterns:
             tables = [dict(table) for table in tables]  # the model's own stay as they are
             node.skipped = self._remove_skipped([attributes, *tables])
 
@@ -381,14 +382,13 @@ class Walker(Encoder):
         """Note the parts of each node that are also stored as values, so that a load shares them again."""
         for ref in self.hook_tables:
             settle_hooks(self, ref)
+        memo = self.memo
         for name, node in self.nodes.items():
             if node.state_kind == "opaque":
                 continue
             state = vars(self.objects[name])
-            container_ids = map(id, map(state.get, BLANK_CONTAINERS))
-            is_stored = map(self.memo.__contains__, container_ids)
-            for key in sorted(itertools.compress(BLANK_CONTAINERS, is_stored)):
-                term = self.memo[id(state[key])]
+            for key in [key for key in _CONTAINER_KEYS if id(state.get(key)) in memo]:
+                term = memo[id(state[key])]
                 if key in TABLES:
                     node.shared_tables[key] = term
                 elif not state[key]:  # any other is among the attributes already
@@ -419,11 +419,13 @@ class Walker(Encoder):
         With `only_held`, a tensor that the model does not hold is stored without its values.
         """
         node = self.nodes[name]
-        if ATOMS.issuperset(map(type, call.kwargs.values())):  # most calls bring in nothing new
-            args = tuple([arg if type(arg) in ATOMS else self.memo.get(id(arg), ...) for arg in call.args])
-            if _ATOMS_AND_POINTERS.issuperset(map(type, args)):
-                node.args, node.kwargs, node.origin = args, call.kwargs, origin
-                return True
+        known = self._known_terms((*call.args, *call.kwargs.values()))
+        if _ATOMS_AND_POINTERS.issuperset(map(type, known)):  # most calls bring in nothing new
+            count = len(call.args)
+            node.args = tuple(known[:count])
+            node.kwargs = dict(zip(call.kwargs, known[count:])) if call.kwargs else call.kwargs
+            node.origin = origin
+            return True
         forget = truncator(self._tables_of_walk())
         self.owner = name
         self.only_held = only_held
@@ -436,6 +438,10 @@ class Walker(Encoder):
             return False
         node.args, node.kwargs, node.origin = args, kwargs, origin
         return True
+
+    def _known_terms(self, values: tuple[Any, ...]) -> list[Term]:
+        """Return the terms of atoms and of values that have been met, and `...` for any other."""
+        return [value if type(value) in ATOMS else self.memo.get(id(value), ...) for value in values]
 
     def _describe_defaults(self, node: NodeDescriptor, call: Call, defaults: dict[str, Any]) -> None:
         for key, value in defaults.items():
@@ -456,7 +462,7 @@ class Walker(Encoder):
     # What an encoder leaves to its subclass.
 
     def special(self, value: Any) -> Term | None:
-        if isinstance(value, nn.Module | Optimizer):
+        if isinstance(value, NODE_CLASSES):
             return self._name_tree(value)
         if id(value) in CONSTANTS:
             name = Name(*CONSTANTS[id(value)])
@@ -483,7 +489,7 @@ class Walker(Encoder):
         self._problems.append(problem_with(value, reason, self.owner, [*self.path], holders))
 
     def skips(self, key: str, value: Any) -> bool:
-        if not self._skipping:
+        if not self._skipping.patterns:
             return False
         return self._skipping.leaves_out(join_path(self.owner, *self.path, key), value)
 
@@ -503,6 +509,11 @@ def _checked_keys(cls: type, keys: tuple[str, ...]) -> tuple[str, ...]:
 
 # Only a stock class's answer is kept between saves, since a class of the user's may gain a property.
 _checked_stock_keys: Callable[..., tuple[str, ...]] = functools.lru_cache(maxsize=256)(_checked_keys)
+
+
+@functools.lru_cache(maxsize=4096)
+def _packages_of_bases(cls: type) -> frozenset[str]:
+    return frozenset(map(package_of, cls.__mro__))
 
 
 def _unwrapped(module: Any) -> Any:

@@ -43,9 +43,12 @@ def survey(plan: Plan) -> Survey:
     missing_code = _missing_code(plan)
     broken_attributes = _attributes_with_missing_code(plan, missing_code)
     callers = _callers_of_overridden(plan)
+    concerned = {*broken_attributes, *plan.overrides, *callers}
     reasons = {}
     for name in plan.held:
         node = plan.graph.nodes[name]
+        if not (by_class[node.cls] or node.skipped or name in concerned):  # as for most nodes
+            continue
         found = set(by_class[node.cls])
         if found and node.origin == "assembled":
             found.discard(Reason.SIDE_EFFECTS)

@@ -16,6 +16,7 @@ from graphser._core.state import BLANK, hook_name, is_hook_table, join_path
 from graphser._core.trust.checks import check_loaded
 from graphser._core.trust.table import is_stock_class
 from graphser.errors import RestoreError
+from graphser.graph.terms import ATOMS
 
 
 class Restored(NamedTuple):
@@ -115,7 +116,8 @@ def _run_on_load_rules(obj: Any) -> None:
     # A class's own rules go through its attributes, which for a stock class any file may choose.
     if rules:
         state = getattr(obj, "__dict__", {})
-        nested = [state[key] for key in state.keys() - BLANK.keys() if not is_flat(state[key])]
+        values = map(state.get, state.keys() - BLANK.keys())
+        nested = [value for value in values if type(value) not in ATOMS and not is_flat(value)]
         if nested and is_stock_class(type(obj)):
             check_expansion_limit(nested, f"the state of {type(obj).__name__}")
     for rule in rules:

@@ -2,10 +2,8 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import nn
-from torch.optim import Optimizer
-
 from graphser._core.registry import rules_for
+from graphser._core.state import NODE_CLASSES
 from graphser._core.tensors.placement import Placement
 from graphser._core.trust.resolver import Resolver
 from graphser.errors import FormatError
@@ -49,6 +47,6 @@ class Plan(NamedTuple):
 def node_class(names: Resolver, name: Name) -> type:
     """Resolve the class of a node."""
     cls = names.resolve(name)
-    if not (isinstance(cls, type) and issubclass(cls, nn.Module | Optimizer)):
+    if not (isinstance(cls, type) and issubclass(cls, NODE_CLASSES)):
         raise FormatError(f"The file takes {name} for a class of modules, which it is not.")
     return cls

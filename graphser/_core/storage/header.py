@@ -132,18 +132,34 @@ def _parse_loans(text: str, stored_count: int) -> Loans:
 
 
 def render(graph: bytes, table: bytes, checksums: bytes) -> bytes:
-    """Return all that precedes the data. Its length does not depend on the checksums' values."""
-    envelope = msgpack.packb({"format": FORMAT, "checksums": checksums, "graph": graph})
-    tail = base64.b64encode(envelope[1:]) + table  # the map is opened by `_DIGEST_KEY` instead
-    padding = -(LENGTH_SIZE + DIGESTED_FROM + len(tail)) % ALIGNMENT
-    tail += b" " * padding
-    size = DIGESTED_FROM + len(tail)
+    """Return all that precedes the data."""
+    envelope = _envelope(graph, checksums)
+    size = _size_of_header(envelope, table)
+    tail = (base64.b64encode(envelope) + table).ljust(size - DIGESTED_FROM)
+    return b"".join([size.to_bytes(LENGTH_SIZE, "little"), OPENING, _opening_digest(tail), tail])
+
+
+def rendered_size(graph: bytes, table: bytes, blocks: list[Block]) -> int:
+    """Return the length of what `render` will give, before the checksums are known."""
+    blank_checksums = bytes(CHECKSUM_SIZE * sum(map(chunk_count, blocks)))
+    return LENGTH_SIZE + _size_of_header(_envelope(graph, blank_checksums), table)
+
+
+def _envelope(graph: bytes, checksums: bytes) -> bytes:
+    fields = {"format": FORMAT, "checksums": checksums, "graph": graph}
+    return msgpack.packb(fields)[1:]  # the map is opened by `_DIGEST_KEY` instead
+
+
+def _size_of_header(envelope: bytes, table: bytes) -> int:
+    """Return the size with the padding that aligns the data, or refuse a header that is too large."""
+    size = DIGESTED_FROM + 4 * math.ceil(len(envelope) / 3) + len(table)  # base64 makes 4 bytes of 3
+    size += -(LENGTH_SIZE + size) % ALIGNMENT
     if size > MAX_HEADER:
         raise SaveError(
             f"The description of this model takes {size:,} bytes, and a file's header holds {MAX_HEADER:,}. "
             "Keep long lists and texts in tensors, arrays or bytes, or leave them out with skip=."
         )
-    return b"".join([size.to_bytes(LENGTH_SIZE, "little"), OPENING, _opening_digest(tail), tail])
+    return size
 
 
 def _opening_digest(tail: bytes | memoryview) -> bytes:

@@ -84,8 +84,8 @@ def _validate_form(form: Form) -> None:
         *form.skipped,
         *form.shadowed,
     ]
-    require(_all_of_type(str, [*keys, *form.kwargs, *(form.deleted or ())]), "a member's name is not text")
-    require(are_settable(keys), "it sets a dunder attribute")
+    require(are_settable(keys), "a member's name is a dunder, or not text")
+    require(_all_of_type(str, [*form.kwargs, *(form.deleted or ())]), "a name in a call is not text")
     require(_MEMBER_TABLES.isdisjoint(form.attributes), "an attribute takes the place of a node's members")
     require(form.state_kind in range(len(STATE_KINDS)), "a node has an unknown kind of state")
     needs_reduction = STATE_KINDS[form.state_kind] == "opaque" or form.reduction is not None

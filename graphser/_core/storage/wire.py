@@ -35,6 +35,7 @@ def _extension(code: int, payload: bytes) -> msgpack.ExtType:
 # An array stands for a tuple, unless its first item is one of these.
 _LIST_MARK = _extension(_LIST, b"")
 _ORDERED_MARK = _extension(_ORDERED, b"")
+_PACKED_MARKS = msgpack.packb(_LIST_MARK), msgpack.packb(_ORDERED_MARK)
 _NEEDS_NO_MARK = ATOMS | {NodePointer}
 
 
@@ -57,8 +58,8 @@ _UNPACKERS: dict[int, Callable[[bytes], Any]] = {
     _NAME: lambda payload: Name(*payload.decode().split(":")),
     _NODE: lambda payload: NodePointer(payload.decode(errors=_UNICODE_ERRORS)),
     _PARAM: lambda payload: ParamPointer(*msgpack.unpackb(payload)),
-    _TENSOR: lambda payload: TensorRef(int.from_bytes(payload)),
-    _VALUE: lambda payload: ValueRef(int.from_bytes(payload)),
+    _TENSOR: TensorRef.from_bytes,
+    _VALUE: ValueRef.from_bytes,
     _INTEGER: lambda payload: int.from_bytes(payload, signed=True),
     _LIST: lambda payload: _LIST_MARK,
     _ORDERED: lambda payload: _ORDERED_MARK,
@@ -74,7 +75,7 @@ def pack_graph(graph: Graph) -> bytes:
         "metadata": _marked(graph.metadata),
         "root": graph.root,
         "nodes": nodes,
-        "values": graph.values,
+        "values": list(map(list, graph.values)),  # msgpack would call back for each tuple
         "blocks": [spec.block for spec in graph.tensors],
         "flags": [spec.flags for spec in graph.tensors],
         "views": {index: spec.view for index, spec in enumerate(graph.tensors) if spec.view},
@@ -203,13 +204,14 @@ def _unpack(data: bytes, blocks: list[Block], source: Source) -> Graph:
         term = seen[code][payload] = _unpack_extension(code, payload)
         return term
 
+    may_have_marks = any(mark in data for mark in _PACKED_MARKS)  # if not, each array is spared a call
     fields = msgpack.unpackb(
         data,
         use_list=False,
         strict_map_key=False,
         unicode_errors=_UNICODE_ERRORS,
         ext_hook=note_extension,
-        list_hook=_unmarked,
+        list_hook=_unmarked if may_have_marks else None,
     )
     validate_nesting(fields)
     forms = [Form(*stored) for stored in fields["forms"]]
@@ -289,4 +291,5 @@ def _unpack_tensors(fields: dict[str, Any]) -> list[TensorSpec]:
     views: list[View | None] = [None] * len(fields["blocks"])
     for index, view in fields["views"].items():
         views[index] = View(*view)
-    return list(map(TensorSpec._make, zip(fields["blocks"], fields["flags"], views, strict=True)))
+    rows = zip(fields["blocks"], fields["flags"], views, strict=True)
+    return [tuple.__new__(TensorSpec, row) for row in rows]  # spares each a call in Python

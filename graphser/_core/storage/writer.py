@@ -26,8 +26,8 @@ Put = Callable[[Buffer], Any]
 def write(graph: Graph, file: IO[bytes], *, rewritable: bool, loans: header.Loans | None = None) -> None:
     """Write the whole file, without the blocks that `loans` leaves to a base.
 
-    The header precedes the data, but holds its checksums. A `rewritable` file gets a header with blank
-    checksums, which is overwritten at the end. For any other, the data is gone through twice.
+    The header precedes the data, but holds its checksums. In a `rewritable` file, zeros hold its place
+    until the end. For any other, the data is gone through twice.
     """
     packed = pack_graph(graph)
     if loans is not None:
@@ -37,8 +37,7 @@ def write(graph: Graph, file: IO[bytes], *, rewritable: bool, loans: header.Loan
     put = _write_all(file) if isinstance(file, io.RawIOBase) else file.write
     if rewritable:
         start = file.tell()
-        blank_checksums = bytes(header.CHECKSUM_SIZE * sum(map(header.chunk_count, graph.blocks)))
-        put(header.render(packed, table, blank_checksums))
+        put(bytes(header.rendered_size(packed, table, graph.blocks)))
         checksums = _copy_blocks(graph, order, put)
         end = file.tell()
         file.seek(start)

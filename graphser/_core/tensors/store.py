@@ -63,7 +63,8 @@ class TensorStore:
         self._stand_in = stand_in
         self._source = source or graph.source
         self._to_refill = to_refill or {}
-        self._converted = self._choose_conversions() if placement.moves else {}
+        self._moves = placement.moves
+        self._converted = self._choose_conversions() if self._moves else {}
 
     def read(self, indices: Iterable[int]) -> None:
         """Read these blocks, each straight into its final memory."""
@@ -108,7 +109,7 @@ class TensorStore:
             data = self._view_of_block(block, flags, view)
         else:
             data = self._without_values(block, view)
-        if self.placement.moves and block != STAND_IN:
+        if self._moves and block != STAND_IN:
             device, dtype = self.placement.of(ref, data.dtype, flags)
             data = _moved(data, data.device if block == META else device, dtype)
         tensor = Tensor._make_subclass(

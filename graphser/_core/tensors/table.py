@@ -64,12 +64,13 @@ class TensorTable:
         With `only_held`, as for the arguments of a constructor, the tensor may not bring new values into
         the file. Unless it lies within memory that the model holds, it becomes a stand-in.
         """
-        if tensor.ndim > MAX_DIMENSIONS:
+        shape = tuple(tensor.shape)
+        if len(shape) > MAX_DIMENSIONS:
             raise Unstorable(f"it is a tensor of more than {MAX_DIMENSIONS} dimensions. Reshape it")
         ref = TensorRef(len(self.rows))
-        member = None if tensor.is_meta else _member(ref, tensor, flags)
+        member = None if tensor.is_meta else _member(ref, tensor, shape, flags)
         if only_held and (member is None or not self._holds(member)):
-            view = view_of(tensor, geometry.row_major(tuple(tensor.shape)), 0)
+            view = view_of(tensor, geometry.row_major(shape), 0)
             self.rows.append(TensorSpec(STAND_IN, flags, view))
         elif member is None:
             self.rows.append(TensorSpec(META, flags, view_of(tensor, tensor.stride(), 0)))
@@ -90,8 +91,7 @@ class TensorTable:
         return member.start == member.end or self._held.cover(member.start, member.end)
 
 
-def _member(ref: int, tensor: Tensor, flags: int) -> Member:
-    shape = tuple(tensor.shape)
+def _member(ref: int, tensor: Tensor, shape: tuple[int, ...], flags: int) -> Member:
     stride = tensor.stride()
     dtype = tensor.dtype
     itemsize = dtype.itemsize
@@ -103,7 +103,7 @@ def _member(ref: int, tensor: Tensor, flags: int) -> Member:
     storage = tensor.data_ptr() - offset if tensor.is_cpu else tensor.untyped_storage()._cdata << 64
     if not storage and nbytes:
         raise Unstorable("it is a tensor whose memory has been freed, as a sharded parameter's is")
-    if tensor.is_conj():
+    if dtype.is_complex and tensor.is_conj():
         flags |= CONJUGATE
     if tensor.is_neg():
         flags |= NEGATIVE

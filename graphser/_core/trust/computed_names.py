@@ -1,7 +1,7 @@
 """Finds the names of the default table with which a file could get or set an attribute of its choice.
 
-The libraries' checks cover the strings that a file stores. But a partial, a hook or a `Network` can also compute
-one while the model runs. So a few names need trust where they would allow that, and nowhere else.
+The libraries' checks cover the strings that a file stores. But a partial, a hook or a `Network` can also
+compute one while the model runs. So a few names need trust where they would allow that, and nowhere else.
 """
 
 from collections.abc import Iterator, Set

@@ -96,9 +96,10 @@ def _number(encoder: Encoder, hook_id: int) -> int:
 
 
 def fresh_id(decoder: Decoder, number: int) -> int:
-    """Return the id for the hook with this number in the file. Making a handle draws one."""
+    """Return the id for the hook with this number in the file, drawn as a new handle would draw it."""
     if number not in decoder.hook_ids:
-        decoder.hook_ids[number] = RemovableHandle(OrderedDict()).id
+        decoder.hook_ids[number] = RemovableHandle.next_id
+        RemovableHandle.next_id += 1
     return decoder.hook_ids[number]
 
 

@@ -40,7 +40,8 @@ def class_before_sharding(cls: type) -> type:
 
 @on_save(nn.Module)
 def leave_out_sharding(module: nn.Module, state: dict[str, Any]) -> None:
-    if not (state.get("_forward_pre_hooks") or state.get("_forward_hooks") or state.keys() & _FLAGS):
+    has_hooks = state.get("_forward_pre_hooks") or state.get("_forward_hooks")
+    if not has_hooks and state.keys().isdisjoint(_FLAGS):
         return
     tables = {key: table for key, table in state.items() if is_hook_table(key, table)}
     theirs = {number for table in tables.values() for number, hook in table.items() if _is_theirs(hook)}

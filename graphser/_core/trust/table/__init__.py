@@ -6,6 +6,7 @@ as `__reduce__` asks. Review an entry as if it were called with arguments of a s
 it must not touch files or the network, import, compile or unpickle.
 """
 
+import functools
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,6 +21,7 @@ TRUSTED_NAMES = frozenset(_ENTRIES.split()) - {"call"}
 CALLABLE_NAMES = frozenset(line.split()[0] for line in _ENTRIES.splitlines() if line.endswith(" call"))
 
 
+@functools.lru_cache(maxsize=4096)
 def is_stock_class(cls: type) -> bool:
     """Tell whether a class is in the default table."""
     return dotted_name(cls) in TRUSTED_NAMES
