@@ -9,7 +9,7 @@ Names are imported on first use, so that looking at a file does not wait for tor
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from graphser._core import collector_paused
+from graphser._core import collector_paused, interruptible
 
 if TYPE_CHECKING:
     from graphser.api import apply as apply
@@ -81,11 +81,15 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"graphser.{name}")
     if name not in _HOME_OF:
         raise AttributeError(f"module 'graphser' has no attribute {name!r}")
+    globals()[name] = getattr(_import(_HOME_OF[name]), name)
+    return globals()[name]
+
+
+@interruptible
+def _import(home: str) -> Any:
     # Right after `import torch`, the objects that an import makes can set off a full collection of 100 ms.
     with collector_paused():
-        home = importlib.import_module(f"graphser.{_HOME_OF[name]}")
-    globals()[name] = getattr(home, name)
-    return globals()[name]
+        return importlib.import_module(f"graphser.{home}")
 
 
 def __dir__() -> list[str]:
