@@ -177,6 +177,8 @@ def add_rule(cls: type, rule: Rule) -> RuleHandle:
         raise GraphserError(
             f"{type(rule).__name__} does nothing. Define one of these: {', '.join(_KINDS_OF_METHODS)}."
         )
+    if "on_load" in methods and package_of(type(rule)) != "graphser":  # whose own are always there
+        methods["needed_at_load"] = type(rule)
     for kind, method in methods.items():
         register_rule(kind, [cls], method)
     return RuleHandle(cls, methods)

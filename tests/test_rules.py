@@ -1,6 +1,7 @@
 """The public interface for rules."""
 
 import threading
+import warnings
 
 import pytest
 import torch
@@ -204,3 +205,27 @@ def test_an_entry_point_is_loaded_when_one_of_its_classes_is_first_met(tmp_path)
         (tmp_path / name).write_text(text)
     failure = "The rules for broken failed to load from absent"
     assert python(tmp_path / "use.py").stdout.splitlines() == ["False", "True", failure, failure]
+
+
+class Relocking(Rule):
+    def before_save(self, obj, state):
+        del state["lock"]
+
+    def after_load(self, obj):
+        obj.lock = threading.Lock()
+
+
+@pytest.mark.parametrize("make", [lambda: Counter(2), lambda: SameConstructor(2), Helper])
+def test_a_load_without_the_rule_of_the_save_warns(make):
+    obj = make()
+    with add_rule(Counter, Relocking()), add_rule(Helper, Relocking()):
+        data = graphser.dumps({"obj": obj, "other": nn.ReLU(), "class": Helper})
+        with warnings.catch_warnings(action="error"):
+            assert graphser.loads(data, trust=[type(obj), Helper])["obj"].lock
+    with pytest.warns(
+        UserWarning, match=f"{type(obj).__name__} was saved under the rule Relocking"
+    ) as caught:
+        graphser.loads(data, trust=[type(obj), Helper])
+    assert str(caught[0].message).count("saved under") == 1  # not of a class that is only held
+    with warnings.catch_warnings(action="error"):
+        graphser.loads(data, only="other")

@@ -54,6 +54,7 @@ class Rules(NamedTuple):
     around_filling: tuple[Callable[[Any], AbstractContextManager[None]], ...]
     own_data: tuple[Callable[[Any], Iterable[str]], ...]
     precision: tuple[Callable[[type, str, Any, Any], Any], ...]
+    needed_at_load: tuple[type, ...]  # the classes of the user's rules that have an `after_load`
     replaced_pickling: frozenset[type]  # the bases whose own pickle methods give way to the rules
     needs_attributes: bool  # a `before_save` edits them, so no other kind of state will do
 
@@ -81,6 +82,11 @@ def register_rule(kind: str, classes: Iterable[type], rule: Callable[..., Any]) 
 def unregister_rule(kind: str, cls: type, rule: Callable[..., Any]) -> None:
     _rules[kind][cls].remove(rule)
     _cached_rules.cache_clear()
+
+
+def has_rules(kind: str) -> bool:
+    """Tell whether any class has a rule of this kind."""
+    return any(_rules[kind].values())
 
 
 def _import_rules(package: str) -> None:
@@ -161,6 +167,7 @@ def _gather_rules(cls: type) -> Rules:
         around_filling=inherited("around_filling"),
         own_data=inherited("own_data"),
         precision=inherited("precision"),
+        needed_at_load=inherited("needed_at_load"),
         replaced_pickling=frozenset(
             base for rule in inherited("replaces_pickling") for base in cls.__mro__ if rule(base)
         ),

@@ -72,6 +72,7 @@ class Graph:
     backend: Backend
     live: Mapping[Name, Any] = field(default_factory=dict)  # in `rebuild`: what each name stands for
     state_dicts: dict[str, StateDict] = field(default_factory=dict)  # by node, where the members do not tell
+    needed_rules: dict[str, str] = field(default_factory=dict)  # by class: the rules that complete it at load
 
     def __repr__(self) -> str:
         nbytes = sum(block.nbytes for block in self.blocks)

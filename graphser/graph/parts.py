@@ -93,7 +93,8 @@ def select(graph: Graph, only: Hashable | list[Hashable] | None) -> Part:
             return known[key]
         if (name := find_node(graph, key)) is not None:
             return NodePointer(name)
-        choices = [*map(str, known), *(name for name, node in graph.nodes.items() if node.held)]
+        held = [name for name, node in graph.nodes.items() if node.held]
+        choices = [*map(str, known), *sorted(held, key=lambda name: name.count("."))]  # the outermost first
         raise RestoreError(
             f"The file has no entry {key!r}: only= takes the key of a saved dict or list, or the name of a "
             f"node, and the file holds neither by that name. {suggest(str(key), choices)}"

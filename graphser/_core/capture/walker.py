@@ -22,7 +22,7 @@ from graphser._core.capture.redefinition import is_same_definition, successor_of
 from graphser._core.capture.skipping import Skipping
 from graphser._core.code.fingerprint import fingerprint_of
 from graphser._core.names import name_of
-from graphser._core.registry import CONSTANTS, Call, package_of, rules_for, version_of
+from graphser._core.registry import CONSTANTS, Call, has_rules, package_of, rules_for, version_of
 from graphser._core.state import (
     BLANK,
     BLANK_CONTAINERS,
@@ -147,6 +147,7 @@ class Walker(Encoder):
             source=layout,
             backend=BACKEND,
             live=self.named if self.live else {},
+            needed_rules={} if self.live else self._needed_rules(),
         )
 
     def describe_more(self, root: Term) -> None:
@@ -166,6 +167,18 @@ class Walker(Encoder):
             cls = self._outdated.get(name, self.named[name])
             fingerprints[str(name)] = self._older_code.get(name) or fingerprint_of(cls)
         return fingerprints
+
+    def _needed_rules(self) -> dict[str, str]:
+        """Name, by class, the user's rules without which a load would leave its instances incomplete."""
+        if not has_rules("needed_at_load"):
+            return {}
+        stored_classes = {rules_for(type(value)).stored_class for value in self.objects.values()}
+        stored_classes.update(map(type, self.alive))
+        needed = {}
+        for name, thing in self.named.items():
+            if isinstance(thing, type) and thing in stored_classes and rules_for(thing).needed_at_load:
+                needed[str(name)] = ", ".join(rule.__name__ for rule in rules_for(thing).needed_at_load)
+        return needed
 
     # Naming nodes.
 

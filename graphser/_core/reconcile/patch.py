@@ -151,8 +151,8 @@ class _Patcher:
         if missing:
             raise RestoreError(
                 f"The code now makes parameters for which the file has no values: {', '.join(missing)}. "
-                "Load it with the code that saved it. Or build the new model, and copy the saved values into "
-                "it from graphser.inspect(file).param_values(), which is {node: {name: tensor}}."
+                "Load it with the code that saved it. Or build the new model, and fill it with "
+                "graphser.load_into(model, file, strict=False)."
             )
 
     def _carry_over(self, name: str, member: str, old: Any, new: Any, place: Place) -> None:

@@ -1,22 +1,25 @@
 """The warnings of a load: at most one about changed code, and one about `override=`."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 
-from graphser._core.registry import version_of
+from graphser._core.registry import rules_for, version_of
 from graphser._core.restore.audit import base_packages, packages_of_other_releases
 from graphser._core.restore.construction import Construction, Findings, MemberOf
 from graphser._core.restore.plan import Plan
 from graphser._core.state import join_path
 from graphser._terminal import warn
+from graphser.errors import Unresolved
 
-_HOW_TO_RECORD = "build models inside `with graphser.GraphManager():`"
+_HOW_TO_RECORD = "build models inside `with graphser.GraphManager():`, or give classes @graphser.register"
 
 
 def issue_warnings(plan: Plan, made: Construction) -> None:
     about_code = [
         *_about_members(plan, made.findings),
         *_about_releases(plan, made),
+        *_about_rules(plan),
     ]
     about_override = list(_about_override(plan, made.findings))
     for sentences in (about_code, about_override):
@@ -45,8 +48,8 @@ def _about_members(plan: Plan, findings: Findings) -> Iterator[str]:
     if findings.lacking:
         yield (
             "The code sets attributes that the file lacks, and no constructor could supply them: "
-            f"{_listed(plan, findings.lacking)}. Unless you had deleted them, set them after loading. "
-            f"To avoid this, {_HOW_TO_RECORD}."
+            f"{_listed(plan, findings.lacking)}. Unless you had deleted them, set them after loading; or "
+            f"build the model, and fill it with graphser.load_into. To avoid this, {_HOW_TO_RECORD}."
         )
     if findings.lacking_in_objects:
         yield (
@@ -81,6 +84,18 @@ def _about_releases(plan: Plan, made: Construction) -> Iterator[str]:
                 f"{version_of(package)}. {', '.join(classes)} came back without a constructor, "
                 f"so may lack what is new. Check the outputs; to avoid this, {_HOW_TO_RECORD}."
             )
+
+
+def _about_rules(plan: Plan) -> Iterator[str]:
+    """Name the classes that were saved under a rule with an `after_load`, and have none in this process."""
+    for name in sorted(name for name in plan.part.names if name in plan.graph.needed_rules):
+        with contextlib.suppress(Unresolved):
+            cls = plan.names.resolve(name)
+            if isinstance(cls, type) and not rules_for(cls).needed_at_load:
+                yield (
+                    f"{name} was saved under the rule {plan.graph.needed_rules[name]}, which this process "
+                    "has not added, so it lacks what after_load makes. Call add_rule before you load."
+                )
 
 
 def _about_override(plan: Plan, findings: Findings) -> Iterator[str]:

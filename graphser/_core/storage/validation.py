@@ -114,6 +114,7 @@ def validate(
     require(_all_of_type(tuple, graph.values) and _all_of_type(str, kinds), "a value has no kind")
     require(type(graph.metadata) is dict and not list(references(graph.metadata)), "bad metadata")
     require(_all_of_type(str, [*graph.versions, *graph.versions.values()]), "a version is not text")
+    require(_all_of_type(str, [*graph.needed_rules, *graph.needed_rules.values()]), "a rule is not text")
     _validate_tensors(graph)
     _validate_pools(graph)
     if not all(node.held for node in graph.nodes.values()):

@@ -85,6 +85,8 @@ def pack_graph(graph: Graph) -> bytes:
         fields["defaults"] = defaults
     if graph.fingerprints:
         fields["fingerprints"] = {str(cls): tuple(each) for cls, each in graph.fingerprints.items()}
+    if graph.needed_rules:
+        fields["rules"] = graph.needed_rules
     if graph.state_dicts:
         fields["state_dicts"] = {name: tuple(each) for name, each in graph.state_dicts.items()}
 
@@ -232,6 +234,7 @@ def _unpack(data: bytes, blocks: list[Block], source: Source) -> Graph:
         source=source,
         backend=BACKEND,
         state_dicts={name: StateDict(*each) for name, each in fields.get("state_dicts", {}).items()},
+        needed_rules=fields.get("rules", {}),
     )
     validate(
         graph,
