@@ -1,12 +1,12 @@
 """Applies the options that change a model, after a load or in `apply`, in their order."""
 
-from collections.abc import Iterable, Iterator, KeysView, ValuesView
+from collections.abc import Iterator, KeysView, ValuesView
 from numbers import Integral
 from typing import Any
 
 from torch import nn
 
-from graphser._core import Restored, Walker, descendants, objects_in
+from graphser._core import Restored, Walker, clear_caches, descendants, objects_in
 from graphser._terminal import warn
 from graphser.errors import GraphserError, RestoreError
 from graphser.graph.graph import outermost
@@ -69,13 +69,6 @@ def as_restored(obj: Any) -> Restored:
     given = {id(each) for item in items for each in (item, getattr(item, "optimizer", None))}
     ours = {name: top for name, top in tops.items() if isinstance(top, nn.Module) or id(top) in given}
     return Restored(root=obj, tops=ours, prefix="", saved_parameters={})
-
-
-def clear_caches(modules: Iterable[nn.Module]) -> None:
-    """Have these modules drop what they computed before they were changed."""
-    for module in modules:
-        for rule in rules_for(type(module)).on_change:
-            rule(module)
 
 
 def _without_idle_options(index: Index, options: LoadOptions) -> LoadOptions:

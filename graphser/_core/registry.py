@@ -179,6 +179,13 @@ _cached_rules = functools.lru_cache(maxsize=4096)(_gather_rules)
 rules_for: Callable[[type], Rules] = _cached_rules
 
 
+def clear_caches(modules: Iterable[Any]) -> None:
+    """Have these modules drop what they computed before they were changed."""
+    for module in modules:
+        for rule in rules_for(type(module)).on_change:
+            rule(module)
+
+
 def dotted_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from graphser._core.expansion import check_expansion_limit, check_fully_stored, is_flat
-from graphser._core.registry import rules_for
+from graphser._core.registry import clear_caches, rules_for
 from graphser._core.restore.assemble import Assembly
 from graphser._core.restore.construction import Construction
 from graphser._core.state import BLANK, hook_name, is_hook_table, join_path
@@ -47,7 +47,7 @@ def finish(model: Assembly, made: Construction) -> Restored:
     for obj in model.decoder.objects:
         _run_on_load_rules(obj)
     if plan.overrides:
-        _run_on_change_rules(model)
+        clear_caches(model.instances[name] for name in plan.held)
     if plan.changed_classes or (plan.graph.fingerprints and model.decoder.objects):
         from graphser._core.restore.changed_names import note_changed_names
 
@@ -122,13 +122,6 @@ def _run_on_load_rules(obj: Any) -> None:
             check_expansion_limit(nested, f"the state of {type(obj).__name__}")
     for rule in rules:
         rule(obj)
-
-
-def _run_on_change_rules(model: Assembly) -> None:
-    for name in model.plan.held:
-        obj = model.instances[name]
-        for rule in rules_for(type(obj)).on_change:
-            rule(obj)
 
 
 def _tops(model: Assembly) -> dict[str, Any]:

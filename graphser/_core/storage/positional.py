@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import io
 import itertools
 import os
 import threading
@@ -118,7 +119,7 @@ class SeekingFile(PositionalFile):
             self._file.seek(position)
             data = read_exactly(self._file, sum(map(len, buffers)))
             self._file.seek(before)
-        return scatter([data], buffers)
+        return sum(map(io.BytesIO(data).readinto, buffers))
 
 
 def by_position(file: IO[bytes], *, local: bool, lock: threading.Lock) -> PositionalFile:

@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import math
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -41,13 +41,14 @@ class Layout(Source):
 
         members = table.members()
         clusters = _clusters_by_ref(members)
+        tensors_per_storage = Counter(map(operator.attrgetter("storage"), members))
         by_storage: dict[int, list[tuple[int, int]]] = defaultdict(list)  # each block's address and index
         for member in members:
             if self.specs[member.ref] is not member:  # it has been placed with its cluster
                 continue
             cluster = clusters.get(member.ref)
             first = cluster[0] if cluster else member
-            if first.start < first.end:
+            if tensors_per_storage[first.storage] > 1 and first.start < first.end:
                 by_storage[first.storage].append((first.start, len(self.blocks)))
             if cluster:
                 self._place_together(cluster)

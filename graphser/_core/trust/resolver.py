@@ -49,24 +49,32 @@ class Resolver:
         for old in self._renames:
             if not any(Grants([old]).covers(name) for name in names):
                 raise RestoreError(f"rename: the file does not name {old!r}. {suggest(old, sorted(names))}")
-        used = {self.renamed(name) for name in names if not self.is_live(name)}
-        to_call = {self.renamed(name) for name in part.called if not self.is_live(name)}
-        if refused := sorted(filter(is_never_loaded, used - TRUSTED_NAMES)):
+        used = self._as_loaded(names)
+        unlisted = sorted(used - TRUSTED_NAMES)
+        if refused := list(filter(is_never_loaded, unlisted)):
             message = f"The file names {', '.join(refused)}. graphser never unpickles or runs text."
             raise UntrustedError(message, names=refused)
-        need_trust = {*untrusted(used, to_call), *names_that_reach_attributes(graph, used)}
+        to_call = self._as_loaded(part.called)
+        need_trust = {*untrusted(unlisted, to_call), *names_that_reach_attributes(graph, used)}
         if missing := sorted(name for name in need_trust if not self._grants.covers(name)):
             raise self._untrusted(missing)
-        if dunders := sorted(name for name in used if not _is_inner(name) and not is_obtainable(name)):
-            raise _dunder(dunders[0])
+        for name in unlisted:
+            if not _is_inner(name) and not is_obtainable(name):
+                raise _dunder(name)
         # A trusted package may only import a name. That is found out here, before anything is called.
         for name in sorted(name for name in names if not self.is_stock(name) and not _is_inner(name)):
             with contextlib.suppress(Unresolved):
                 self.resolve(name)
 
+    def _as_loaded(self, names: set[Name]) -> set[Name]:
+        """Return the names that a load will look up: renamed, and without the live ones."""
+        if not (self._renames or self._live):
+            return names
+        return {self.renamed(name) for name in names if not self.is_live(name)}
+
     def is_stock(self, name: Name) -> bool:
         """Tell whether a name is in the default table, so that any file may use it."""
-        return self.renamed(name) in TRUSTED_NAMES
+        return (self.renamed(name) if self._renames else name) in TRUSTED_NAMES  # each load asks often
 
     def is_live(self, name: Name) -> bool:
         """Tell whether a name was taken from an object in this process, as in `rebuild`."""
