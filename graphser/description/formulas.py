@@ -6,7 +6,7 @@ from graphser import _core
 from graphser._terminal import printable
 from graphser.description.hyperparameters import Hyperparameter, constrained_value, hyperparameters
 from graphser.description.nodes import Node, read_values
-from graphser.description.numerals import UNKNOWN, number_text, values_text
+from graphser.description.value_text import UNKNOWN, number_text, values_text
 from graphser.graph import Graph, Name, Term
 from graphser.graph.entries import ObjectEntry, entry_of
 from graphser.graph.graph import tensor_info

@@ -6,8 +6,8 @@ from graphser._terminal import printable
 from graphser.description.formulas import formula, hyperparameter_texts, title
 from graphser.description.hyperparameters import constrained_value
 from graphser.description.nodes import Node, walk
-from graphser.description.numerals import UNKNOWN, counted, range_text, values_text
 from graphser.description.processes import Process
+from graphser.description.value_text import UNKNOWN, counted, range_text, values_text
 from graphser.graph.entries import entry_or_tuple
 from graphser.graph.graph import tensor_info
 from graphser.graph.parts import entries_in

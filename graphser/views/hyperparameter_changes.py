@@ -7,7 +7,7 @@ from torch import Tensor
 from graphser._core import join_path
 from graphser.description.hyperparameters import constrained_value
 from graphser.description.nodes import Node
-from graphser.description.numerals import DIGITS, MOST_LISTED, values_text
+from graphser.description.value_text import DIGITS, MOST_LISTED, values_text
 from graphser.graph import Graph, ParamPointer
 from graphser.views.changes import Change
 
