@@ -42,6 +42,7 @@ class Graph:
     """A saved object as data: its nodes, and values that are read on demand.
 
     `graphser.inspect` returns one. Making it imports nothing that the file names, and reads no tensor.
+    In a notebook it shows itself as the tree that the command `graphser inspect` prints.
     The fields that are not listed here are internal.
 
     Attributes:
@@ -76,6 +77,13 @@ class Graph:
     def __repr__(self) -> str:
         nbytes = sum(block.nbytes for block in self.blocks)
         return f"<Graph of {len(self.nodes)} nodes and {nbytes:,} bytes>"
+
+    def _repr_html_(self) -> str:
+        """Show in a notebook what `graphser inspect` prints."""
+        # The one import against the layers, declared in setup.cfg: a notebook asks the object itself.
+        from graphser.views.overview.report import overview_html
+
+        return overview_html(self)
 
     @property
     def untrusted(self) -> list[str]:

@@ -1,8 +1,11 @@
-"""What `load_into` returns."""
+"""Reports which keys `load_into` has loaded, as text and in a notebook."""
 
 from dataclasses import dataclass, field
 
+from graphser._notebook import folded_html, table_html, text_html
 from graphser._terminal import printable
+
+_LONGEST_OPEN_TABLE = 20  # rows, in a notebook
 
 
 @dataclass(repr=False)
@@ -29,11 +32,27 @@ class LoadReport:
         left = _list_keys(self, {"left": self.left})
         return "\n".join([f"{len(self.loaded)} loaded", *left, *list_differences(self)])
 
+    def _repr_html_(self) -> str:
+        """Show a table for each kind of key. The loaded ones, and any long table, open on a click."""
+        kinds = {"loaded": self.loaded, "left": self.left, **_differing_keys(self)}
+        counts = [f"{len(keys)} {kind}" for kind, keys in kinds.items() if keys or kind == "loaded"]
+        parts = [text_html(", ".join(counts))]
+        for kind, keys in kinds.items():
+            if not keys:
+                continue
+            table = table_html([kind, ""], [[key, self._details.get(key, "")] for key in keys])
+            is_folded = kind == "loaded" or len(keys) > _LONGEST_OPEN_TABLE
+            parts.append(folded_html(f"{len(keys)} {kind}", table) if is_folded else table)
+        return "".join(parts)
+
 
 def list_differences(report: LoadReport, at_most: int | None = None) -> list[str]:
     """Return a line for each key that does not fit, or for so many of each kind, under headings."""
-    kinds = {"missing": report.missing, "unexpected": report.unexpected, "mismatched": report.mismatched}
-    return _list_keys(report, kinds, at_most)
+    return _list_keys(report, _differing_keys(report), at_most)
+
+
+def _differing_keys(report: LoadReport) -> dict[str, list[str]]:
+    return {"missing": report.missing, "unexpected": report.unexpected, "mismatched": report.mismatched}
 
 
 def _list_keys(report: LoadReport, kinds: dict[str, list[str]], at_most: int | None = None) -> list[str]:

@@ -1,5 +1,6 @@
 """`describe`: a GP as a statistician would write it."""
 
+from graphser._notebook import text_html
 from graphser.description.lines import text_of
 from graphser.description.nodes import top_nodes
 from graphser.description.processes import find_processes
@@ -16,6 +17,9 @@ class Description:
 
     def __repr__(self) -> str:
         return self._text
+
+    def _repr_html_(self) -> str:
+        return text_html(self._text)
 
 
 def describe(model_or_file: ModelOrFile) -> Description:

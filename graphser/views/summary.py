@@ -1,7 +1,10 @@
-"""What there is to say about a node from the header alone: its call, its size and its marks."""
+"""Says what the header alone tells of a node or a term: its call, its value in short, and its size."""
 
 import math
 from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 from graphser.graph import Graph, Name, NodeDescriptor, NodePointer, ParamPointer, TensorRef, Term, ValueRef
@@ -10,7 +13,10 @@ from graphser.graph.entries import Entry
 from graphser.graph.graph import owned, tensor_info, within
 
 _MODES = {"graphser.transforms.modes.predict": "predict", "graphser.transforms.modes.const": "const"}
-_MOST_ITEMS = 6
+_MOST_ITEMS = 6  # that are written of a container
+_MOST_LEVELS = 3  # of containers within containers
+_MOST_CHARACTERS = 60  # of an atom
+_MOST_BITS = 1000  # of an integer that is turned into digits
 
 
 class Counts(NamedTuple):
@@ -27,17 +33,23 @@ def own_counts(graph: Graph, node: NodeDescriptor) -> Counts:
 
 def total_counts(graph: Graph) -> Counts:
     """Count every parameter of the model once."""
-    terms = (
-        owned(graph, term) for node in graph.nodes.values() if node.held for term in node.parameters.values()
+    return joint_counts(graph, [node for node in graph.nodes.values() if node.held])
+
+
+def joint_counts(graph: Graph, nodes: Iterable[NodeDescriptor]) -> Counts:
+    """Count the parameters of some nodes, and one that several of them share only once."""
+    terms = [owned(graph, term) for node in nodes for term in node.parameters.values()]
+    # A `TensorRef` and a `ValueRef` with one index are equal, so the type is part of the key.
+    distinct = {(type(term), term): term for term in terms}
+    return _count(graph, distinct.values())
+
+
+def _count(graph: Graph, terms: Iterable[Term]) -> Counts:
+    tensors = [info for term in terms if (info := tensor_info(graph, term))]
+    return Counts(
+        parameters=sum(math.prod(info.shape) for info in tensors),
+        frozen=sum(math.prod(info.shape) for info in tensors if not info.requires_grad),
     )
-    return _count(graph, {(type(term), term): term for term in terms}.values())
-
-
-def _count(graph: Graph, terms: Any) -> Counts:
-    sizes = [
-        (math.prod(info.shape), info.requires_grad) for term in terms if (info := tensor_info(graph, term))
-    ]
-    return Counts(sum(size for size, _ in sizes), sum(size for size, trains in sizes if not trains))
 
 
 def batchnorm_mode(graph: Graph, node: NodeDescriptor) -> str | None:
@@ -46,63 +58,99 @@ def batchnorm_mode(graph: Graph, node: NodeDescriptor) -> str | None:
     return next((_MODES[term] for term in hooks if type(term) is Name and term in _MODES), None)
 
 
-def call_text(graph: Graph, node: NodeDescriptor) -> str:
-    """Write a node's call in short. An assembled node has none."""
-    if node.origin == "assembled":
-        return short(node.cls)
-    keywords = [f"{key}={term_text(graph, term)}" for key, term in node.kwargs.items()]
-    return f"{short(node.cls)}({', '.join([*_texts(graph, node.args, 3), *keywords])})"
-
-
 def short(name: str) -> str:
+    """Return the last part of a dotted name."""
     return name.rpartition(".")[2]
 
 
-def term_text(graph: Graph, term: Term, depth: int = 3) -> str:
-    """Write a term in short, with `@` before a pointer."""
-    kind = type(term)
-    if kind is NodePointer:
-        return f"@{term.target_id or '(root)'}"
-    if kind is ParamPointer:
-        return f"@{term.target_id}.{term.param_name}".replace("@.", "@")
-    if info := tensor_info(graph, term):
-        absent = kind is TensorRef and graph.tensors[term].block == STAND_IN
-        return f"<{info.dtype}{list(info.shape)}{', not stored' if absent else ''}>"
-    if kind is Name:
-        return short(term)
-    if kind in (tuple, list, dict, OrderedDict, ValueRef) and depth <= 0:
-        return "…"
-    if kind is ValueRef:
-        return _entry_text(graph, graph.values[term], depth - 1)
-    if isinstance(term, dict):
-        pairs = [
-            f"{key!r}: {term_text(graph, item, depth - 1)}" for key, item in list(term.items())[:_MOST_ITEMS]
-        ]
-        return f"{{{', '.join(pairs + ['…'] * (len(term) > _MOST_ITEMS))}}}"
-    if isinstance(term, tuple | list):
-        items = ", ".join(_texts(graph, term, depth - 1))
-        return f"[{items}]" if kind is list else f"({items}{',' * (len(term) == 1)})"
-    text = repr(term) if kind is not int or term.bit_length() < 1000 else "<a long integer>"
-    return text if len(text) <= 60 else f"{text[:59]}…"
+def call_text(graph: Graph, node: NodeDescriptor, *, relative_to: str = "") -> str:
+    """Write a node's call in short. An assembled node has none, and gives its class.
+
+    A pointer to something below the node named `relative_to` leaves that name out, as in `@.0`.
+    """
+    return _Writer(graph, relative_to).call(node)
 
 
-def _texts(graph: Graph, terms: Any, depth: int) -> list[str]:
-    return [term_text(graph, term, depth) for term in terms[:_MOST_ITEMS]] + ["…"] * (
-        len(terms) > _MOST_ITEMS
-    )
+def term_text(graph: Graph, term: Term, depth: int = _MOST_LEVELS) -> str:
+    """Write a term in short, with `@` before a pointer, and at most `depth` levels of containers."""
+    return _Writer(graph).term(term, depth)
 
 
-def _entry_text(graph: Graph, entry: Entry, depth: int) -> str:
-    match entry:
-        case ("list" | "size" | "tuple", *items):
-            return term_text(graph, items, depth + 1)
-        case ("torch", name, *_):
-            return f"torch.{name}"
-        case ("enum", cls, member):
-            return f"{term_text(graph, cls)}.{member}"
-        case ("partial", function, *_):
-            return f"<partial {term_text(graph, function, depth)}>"
-        case ("object" | "new" | "call" | "inner" | "method", name, *_):
-            return f"<{term_text(graph, name, depth)}>"
-    kind, *fields = entry
-    return f"{kind}({', '.join(_texts(graph, fields, depth))})"
+@dataclass(frozen=True)
+class _Writer:
+    """Writes calls and terms in short."""
+
+    graph: Graph
+    relative_to: str = ""
+
+    def call(self, node: NodeDescriptor) -> str:
+        if node.origin == "assembled":
+            return short(node.cls)
+        arguments = self._items(node.args, _MOST_LEVELS)
+        arguments += [f"{key}={self.term(term, _MOST_LEVELS)}" for key, term in node.kwargs.items()]
+        return f"{short(node.cls)}({', '.join(arguments)})"
+
+    def term(self, term: Term, depth: int) -> str:
+        kind = type(term)
+        if kind is NodePointer:
+            return self._pointer(term.target_id or "(root)")
+        if kind is ParamPointer:
+            return self._pointer(f"{term.target_id}.{term.param_name}".removeprefix("."))
+        if info := tensor_info(self.graph, term):
+            is_stand_in = kind is TensorRef and self.graph.tensors[term].block == STAND_IN
+            return f"<{info.dtype}{list(info.shape)}{', not stored' if is_stand_in else ''}>"
+        if kind is Name:
+            return short(term)
+        if kind not in (tuple, list, dict, OrderedDict, ValueRef):
+            return _atom_text(term)
+        if depth <= 0:
+            return "…"
+        if kind is ValueRef:
+            return self._entry(self.graph.values[term], depth - 1)
+        if isinstance(term, dict):
+            return self._dict(term, depth - 1)
+        items = ", ".join(self._items(term, depth - 1))
+        if kind is list:
+            return f"[{items}]"
+        return f"({items},)" if len(term) == 1 else f"({items})"
+
+    def _pointer(self, path: str) -> str:
+        if path.startswith((f"{self.relative_to}.", f"{self.relative_to}#")):
+            path = path.removeprefix(self.relative_to)
+        return f"@{path}"
+
+    def _items(self, terms: Sequence[Term], depth: int) -> list[str]:
+        texts = [self.term(term, depth) for term in terms[:_MOST_ITEMS]]
+        return [*texts, "…"] if len(terms) > _MOST_ITEMS else texts
+
+    def _dict(self, terms: dict[Any, Term], depth: int) -> str:
+        pairs = [f"{key!r}: {self.term(term, depth)}" for key, term in islice(terms.items(), _MOST_ITEMS)]
+        if len(terms) > _MOST_ITEMS:
+            pairs.append("…")
+        return f"{{{', '.join(pairs)}}}"
+
+    def _entry(self, entry: Entry, depth: int) -> str:
+        match entry:
+            case ("list" | "size" | "tuple", *items):
+                return self.term(items, depth + 1)
+            case ("torch", name, *_):
+                return f"torch.{name}"
+            case ("enum", cls, member):
+                return f"{self.term(cls, _MOST_LEVELS)}.{member}"
+            case ("partial", function, *_):
+                return f"<partial {self.term(function, depth)}>"
+            case ("object" | "new" | "call" | "inner" | "method", name, *_):
+                return f"<{self.term(name, depth)}>"
+        kind, *fields = entry
+        return f"{kind}({', '.join(self._items(fields, depth))})"
+
+
+def _atom_text(atom: Term) -> str:
+    if type(atom) is int and atom.bit_length() >= _MOST_BITS:
+        return "<a long integer>"
+    return cut(repr(atom), _MOST_CHARACTERS)
+
+
+def cut(text: str, length: int) -> str:
+    """Shorten a text to at most this length, and end it with an ellipsis if it was longer."""
+    return text if len(text) <= length else f"{text[: length - 1]}…"

@@ -10,12 +10,6 @@ def escape_what_cannot_be_encoded() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-def can_print(text: str) -> bool:
-    """Tell whether the encoding has all of these characters."""
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "replace").decode(encoding) == text
-
-
 def print_data(text: str) -> None:
     """Write what a program will read, in UTF-8 unless it goes to a terminal. Escapes would alter it."""
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():

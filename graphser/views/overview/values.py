@@ -1,0 +1,64 @@
+"""Writes values that are no nodes by key: a checkpoint's other entries, and all of another tool's file."""
+
+import re
+from collections import defaultdict
+from itertools import count, takewhile
+from typing import NamedTuple
+
+from graphser.description.value_text import counted
+from graphser.graph import Graph, Term
+from graphser.graph.entries import MAPPING_KINDS, MappingEntry, entry_of
+from graphser.graph.parts import entries_in
+from graphser.transfer.stored import Stored
+from graphser.views.overview.layout import Line, Span
+from graphser.views.overview.runs import FEWEST_REPEATS
+from graphser.views.summary import term_text
+
+_INDEX = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")  # a whole step of a dotted key
+
+
+def value_lines(values: dict[str, Stored], *, folds: bool) -> list[Line]:
+    """Write a line for each value. With `folds`, tensors of one kind whose keys count up share a line."""
+    texts = {key: value_text(stored.graph, stored.term) for key, stored in values.items()}
+    labels = _run_labels({key: texts[key] for key in values if values[key].tensor}) if folds else {}
+    by_label = {labels.get(key, key): text for key, text in texts.items()}
+    return [Line([Span(f"{label}: ", "bold"), Span(text)]) for label, text in by_label.items()]
+
+
+def value_text(graph: Graph, term: Term) -> str:
+    """Write a value in short, and a stored dict with braces."""
+    entry = entry_of(graph, term)
+    if entry[0] not in MAPPING_KINDS:
+        return term_text(graph, term)
+    items = entries_in(graph, term)
+    length = len(MappingEntry.of(entry).pairs) // 2
+    if len(items) < length:  # some keys are no atoms, as in an optimizer's state
+        return f"<dict of {counted(length, 'item')}>"
+    return term_text(graph, items, depth=2)
+
+
+class _Pattern(NamedTuple):
+    """What the members of a run have in common: their keys but for the first index, and their text."""
+
+    before: str
+    after: str
+    text: str
+
+
+def _run_labels(texts: dict[str, str]) -> dict[str, str]:
+    """Give each key that is part of a run the label of that, such as `layers.{0..29}.weight`."""
+    keys_by_pattern: dict[_Pattern, dict[int, str]] = defaultdict(dict)
+    for key, text in texts.items():
+        if found := _INDEX.search(key):
+            pattern = _Pattern(key[: found.start()], key[found.end() :], text)
+            keys_by_pattern[pattern][int(found[0])] = key
+
+    labels = {}
+    for pattern, keys in keys_by_pattern.items():
+        starts = [index for index in keys if index - 1 not in keys]
+        for start in starts:
+            run = list(takewhile(keys.__contains__, count(start)))
+            if len(run) >= FEWEST_REPEATS:
+                label = f"{pattern.before}{{{start}..{run[-1]}}}{pattern.after}"
+                labels.update({keys[index]: label for index in run})
+    return labels
