@@ -13,6 +13,7 @@ _FROM_TORCH = (
     "that you trust, load it with torch.load (or pickle) and write it with graphser.save."
 )
 _ZIP = b"PK\x03\x04"
+_SQLITE = b"SQLite format 3\0"
 _PICKLES = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 _SIGNATURES = [
     (_ZIP, f"is a zip archive, as torch.save writes. {_FROM_TORCH}"),
@@ -30,6 +31,7 @@ class FileKind(enum.Enum):
     SAFETENSORS = enum.auto()
     TORCH = enum.auto()  # of `torch.save`, or any other zip archive or pickle
     JSON = enum.auto()
+    SQLITE = enum.auto()  # as a repository is
     OTHER = enum.auto()
 
 
@@ -42,6 +44,8 @@ def kind_of_file(start: bytes) -> FileKind:
         return FileKind.SAFETENSORS
     if start.startswith((_ZIP, *_PICKLES)):
         return FileKind.TORCH
+    if start.startswith(_SQLITE):
+        return FileKind.SQLITE
     return FileKind.JSON if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{") else FileKind.OTHER
 
 
