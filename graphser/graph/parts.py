@@ -4,7 +4,15 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from graphser.errors import RestoreError, suggest
-from graphser.graph.entries import MAPPING_KINDS, MappingEntry, entry_or_tuple, pairs_of
+from graphser.graph.entries import (
+    MAPPING_KINDS,
+    OBJECT_KINDS,
+    MappingEntry,
+    ObjectEntry,
+    entry_of,
+    entry_or_tuple,
+    pairs_of,
+)
 from graphser.graph.graph import Graph, called_names, owned, within
 from graphser.graph.terms import ATOMS, Name, NodePointer, ParamPointer, TensorRef, Term
 
@@ -61,6 +69,15 @@ def entries_in(graph: Graph, term: Term) -> dict[Any, Term]:
     if kind in ("list", "tuple"):
         return dict(enumerate(fields))
     return {}
+
+
+def attributes_of(graph: Graph, term: Term) -> dict[Any, Term]:
+    """Return the attributes of a stored object that is no node, and nothing for any other term."""
+    entry = entry_of(graph, term)
+    if entry[0] not in OBJECT_KINDS:
+        return {}
+    fields = dict(zip(ObjectEntry._fields, entry))  # a forged entry may have another length
+    return entries_in(graph, fields.get("state"))
 
 
 def find_node(graph: Graph, path: object) -> str | None:
