@@ -2,6 +2,7 @@
 
 import math
 
+from graphser.graph import Graph
 from graphser.transfer.finding import flatten
 from graphser.transfer.sources import Contents
 from graphser.transfer.stored import Stored
@@ -31,7 +32,7 @@ def _size_lines(entries: dict[object, Stored], folds: bool) -> list[Line]:
     if all(stored.tensor for stored in entries.values()):
         return []
     sizes = []
-    counted = set()
+    counted: set[tuple[Graph, int]] = set()  # blocks, each with the graph of its shard
     for key, stored in entries.items():
         blocks = {(stored.graph, block) for block in stored.blocks() if block >= 0} - counted
         counted |= blocks

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 from graphser._core import join_path
 from graphser.graph import Graph, NodeDescriptor, NodePointer, TensorRef, Term, ValueRef
-from graphser.graph.entries import OBJECT_KINDS, ObjectEntry, entry_of
 from graphser.graph.graph import tensor_info, within
-from graphser.graph.parts import entries, entries_in
+from graphser.graph.parts import attributes_of, entries, entries_in
 from graphser.views.overview.layout import Line, Span
 from graphser.views.overview.values import value_text
 from graphser.views.summary import cut
@@ -203,10 +202,7 @@ def _other_members(node: NodeDescriptor) -> Iterator[tuple[str, Term]]:
 
 def _items_of(graph: Graph, term: Term) -> dict[Any, Term]:
     """Return what a container holds by key, or an object's attributes."""
-    entry = entry_of(graph, term)
-    if entry[0] in OBJECT_KINDS:
-        term = dict(zip(ObjectEntry._fields, entry)).get("state")  # a forged entry may have another length
-    return term if isinstance(term, dict) else entries_in(graph, term)
+    return term if isinstance(term, dict) else entries_in(graph, term) or attributes_of(graph, term)
 
 
 def _nodes_by_entry(graph: Graph) -> dict[Any, list[str]]:
