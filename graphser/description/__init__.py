@@ -1,4 +1,7 @@
-"""A GP in a statistician's terms, read off its graph.
+"""Describes a GP in a statistician's terms, from its graph.
+
+`processes.py` finds each GP with its kernels, means and likelihood. `lines.py` writes a labelled line for
+each of those, in which `formulas.py` spells out the modules with their constrained values.
 
 No class that a graph names is imported, so nothing needs trust. torch is imported only to read a value.
 

@@ -1,16 +1,15 @@
-"""Kernels, means, priors and transforms as formulas, such as `2.14 × Matern(nu=1.5, lengthscale=0.412)`."""
+"""Writes kernels, means, priors and transforms as formulas, such as `2.14 × Matern(lengthscale=0.412)`."""
 
 from typing import Any, NamedTuple
 
 from graphser import _core
 from graphser._terminal import printable
-from graphser.description.hyperparameters import Hyperparameter, constrained_value, hyperparameters
+from graphser.description.hyperparameters import ParameterValue, constrained_value, hyperparameters
 from graphser.description.nodes import Node, read_values
 from graphser.description.value_text import UNKNOWN, number_text, values_text
 from graphser.graph import Graph, Name, Term
-from graphser.graph.entries import ObjectEntry, entry_of
 from graphser.graph.graph import tensor_info
-from graphser.graph.parts import entries_in
+from graphser.graph.parts import attributes_of, entries_in
 
 # The members of GPyTorch's and BoTorch's classes that are fixed, and change what they compute.
 _SETTINGS = (
@@ -61,7 +60,8 @@ def hyperparameter_texts(node: Node) -> list[str]:
     return [f"{_SHOWN_AS.get(each.name, each.name)}={_value_text(node, each)}" for each in ordered]
 
 
-def _value_text(node: Node, hyperparameter: Hyperparameter) -> str:
+def _value_text(node: Node, hyperparameter: ParameterValue) -> str:
+    """Write a parameter's value, or only its shape."""
     # The coordinates of inducing points say little, and a tensor that was not read has only its shape.
     is_unread = hyperparameter.value is None and node.tensor(hyperparameter.key) is None
     if is_unread or hyperparameter.name == "inducing_points":
@@ -70,6 +70,8 @@ def _value_text(node: Node, hyperparameter: Hyperparameter) -> str:
 
 
 class _Expression(NamedTuple):
+    """A part of a formula. A sum takes parentheses where it is a factor."""
+
     text: str
     is_sum: bool = False
 
@@ -116,6 +118,7 @@ def _operands(node: Node) -> list[Node]:
 
 
 def _items(node: Node) -> list[Node]:
+    """List the modules in a `ModuleList` or `ModuleDict`, or else the node itself."""
     return list(node.children().values()) if node.is_container else [node]
 
 
@@ -139,6 +142,7 @@ def _columns(node: Node) -> str | None:
 
 
 def _arguments(node: Node) -> list[str]:
+    """Write all the `name=value` of a module's call in a formula."""
     if node.is_prior:
         return _prior_arguments(node)
     return _scaling_arguments(node) + _setting_texts(node) + hyperparameter_texts(node) + _network_texts(node)
@@ -173,7 +177,8 @@ def _scaling_arguments(node: Node) -> list[str]:
         return [f"mean={values_text(node.tensor('means'))}", f"std={values_text(node.tensor('stdvs'))}"]
     if not node.is_library_class("Normalize", "InputStandardize", "AffineInputTransform"):
         return []
-    offset, coefficient = node.tensor("_offset"), node.tensor("_coefficient")
+    offset = node.tensor("_offset")
+    coefficient = node.tensor("_coefficient")
     if offset is None or coefficient is None or offset.shape != coefficient.shape:
         return [UNKNOWN]
     named = {
@@ -182,35 +187,29 @@ def _scaling_arguments(node: Node) -> list[str]:
         "AffineInputTransform": {"offset": offset, "coefficient": coefficient},
     }
     texts = [f"{name}={values_text(values)}" for name, values in named[node.class_name].items()]
-    return texts + ["reverse=True"] * (node.member("reverse") is True)
+    if node.member("reverse") is True:
+        texts.append("reverse=True")
+    return texts
 
 
 def _prior_arguments(prior: Node) -> list[str]:
+    """Write the numbers of a prior's distribution, and its transform."""
     descriptor = prior.descriptor
     members = descriptor.attributes | descriptor.buffers | descriptor.parameters
     # A transformed distribution, such as the log-normal, computes with the numbers of its base.
-    members |= _attributes_of(prior.graph, members.get("base_dist"))
+    members |= attributes_of(prior.graph, members.get("base_dist"))
     if prior.is_library_class("HalfCauchyPrior", "HalfNormalPrior"):
         members.pop("loc", None)  # always zero
     if prior.is_library_class("HorseshoePrior"):
         members.pop("K", None)  # a constant of its density
     if prior.is_library_class("LKJPrior", "LKJCholeskyFactorPrior"):
         members.pop("concentration", None)  # torch's name for eta
-    dirichlet = _attributes_of(prior.graph, members.get("_dirichlet"))  # where a beta keeps both its numbers
+    dirichlet = attributes_of(prior.graph, members.get("_dirichlet"))  # where a beta keeps both its numbers
     texts = _named_texts(prior.graph, dirichlet, ("concentration",))
     texts += _named_texts(prior.graph, members, _PRIOR_PARAMETERS)
     if (transform := prior.member("_transform")) is not None:
         texts.append(f"transform={transform.rpartition('.')[2] if type(transform) is Name else UNKNOWN}")
     return texts
-
-
-def _attributes_of(graph: Graph, term: Term) -> dict[str, Term]:
-    """Return the attributes of a stored object that is no module, and none for any other term."""
-    entry = entry_of(graph, term)
-    if entry[0] not in ("object", "new"):
-        return {}
-    fields = dict(zip(ObjectEntry._fields, entry))  # a forged entry may have another length
-    return entries_in(graph, fields.get("state"))
 
 
 def _named_texts(graph: Graph, terms: dict[str, Term], only: tuple[str, ...] | None = None) -> list[str]:
@@ -221,6 +220,7 @@ def _named_texts(graph: Graph, terms: dict[str, Term], only: tuple[str, ...] | N
 
 
 def _numbers_text(graph: Graph, term: Term) -> str | None:
+    """Write a number, or a list or tensor of them. Return None for anything else, and for an empty one."""
     if type(term) in (int, float):
         return number_text(term)
     if tensor_info(graph, term):

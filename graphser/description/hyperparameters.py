@@ -1,4 +1,4 @@
-"""The values that a GP computes with, from the raw parameters that it stores.
+"""Finds the values that a GP computes with, from the raw parameters that it stores.
 
 GPyTorch stores `raw_lengthscale`, and gives `lengthscale` by passing it through a constraint. For a file,
 that formula is repeated here for the constraints and transforms that are known. Any other is the user's
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Transform = Callable[["Tensor"], "Tensor"]
 
 
-class Hyperparameter(NamedTuple):
+class ParameterValue(NamedTuple):
     """One parameter of a module, by the name and with the value that its class gives it."""
 
     key: str  # as it is stored, such as "raw_lengthscale"
@@ -31,14 +31,14 @@ class Hyperparameter(NamedTuple):
         return self.key.removeprefix("raw_")
 
 
-def hyperparameters(node: Node) -> list[Hyperparameter]:
+def hyperparameters(node: Node) -> list[ParameterValue]:
     """List a module's own parameters, with their constrained values."""
     found = []
     # `pyro_sample_from_prior` turns a parameter into a plain attribute.
     sampled = {key: term for key, term in node.descriptor.attributes.items() if key.startswith("raw_")}
     for key, term in (node.descriptor.parameters | sampled).items():
         if info := tensor_info(node.graph, term):
-            found.append(Hyperparameter(key, tuple(info.shape), constrained_value(node, key)))
+            found.append(ParameterValue(key, tuple(info.shape), constrained_value(node, key)))
     return found
 
 
@@ -61,6 +61,7 @@ def constrained_value(node: Node, key: str) -> "Tensor | None":
 
 
 def _constraint_of(node: Node, key: str) -> Node | None:
+    """Return the constraint on a parameter, if it has one."""
     if node.is_library_class("OrthogonalAdditiveKernel"):  # one constraint serves all its parameters
         return node.child("coeff_constraint")
     return node.child(f"{key}_constraint")
@@ -86,7 +87,8 @@ def _constrain(raw: "Tensor", constraint: Node) -> "Tensor | None":
     if constraint.is_library_class("NonTransformedInterval"):
         return raw
     transform = _transform_of(constraint)
-    lower, upper = constraint.tensor("lower_bound"), constraint.tensor("upper_bound")
+    lower = constraint.tensor("lower_bound")
+    upper = constraint.tensor("upper_bound")
     if not constraint.is_from_library or lower is None or upper is None:
         return None
     if constraint.member("_transform") is None and "_transform" in constraint.descriptor.attributes:
@@ -130,7 +132,8 @@ def _transform_of(constraint: Node) -> Transform | None:
         return known.get(term) if type(term) is Name else None
     if module.descriptor.cls != "torch.nn.modules.activation.Softplus":
         return known.get(module.descriptor.cls)
-    beta, threshold = module.member("beta"), module.member("threshold")
+    beta = module.member("beta")
+    threshold = module.member("threshold")
     if {type(beta), type(threshold)} <= {int, float}:
         return lambda raw: functional.softplus(raw, beta, threshold)
     return None

@@ -1,6 +1,7 @@
-"""The labelled lines that describe a GP."""
+"""Writes the labelled lines that describe a GP."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from graphser._terminal import printable
 from graphser.description.formulas import formula, hyperparameter_texts, title
@@ -8,6 +9,7 @@ from graphser.description.hyperparameters import constrained_value
 from graphser.description.nodes import Node, walk
 from graphser.description.processes import Process
 from graphser.description.value_text import UNKNOWN, counted, range_text, values_text
+from graphser.graph import Term
 from graphser.graph.entries import entry_or_tuple
 from graphser.graph.graph import tensor_info
 from graphser.graph.parts import entries_in
@@ -28,21 +30,25 @@ def text_of(processes: list[Process]) -> str:
     paragraphs = []
     for process in processes:
         top = process.top
-        heading = {"module": [f"{top.name or '(root)'} ({top.class_name})"]} if len(processes) > 1 else {}
-        paragraphs.append({label: texts for label, texts in (heading | _lines(process)).items() if texts})
+        lines = _lines(process)
+        if len(processes) > 1:
+            lines = {"module": [f"{top.name or '(root)'} ({top.class_name})"], **lines}
+        paragraphs.append({label: texts for label, texts in lines.items() if texts})
     width = max(len(label) for paragraph in paragraphs for label in paragraph) + 2
     return "\n\n".join(_aligned(paragraph, width) for paragraph in paragraphs)
 
 
 def _aligned(lines: _Lines, width: int) -> str:
-    return "\n".join(
-        printable(("" if number else label).ljust(width) + text)
-        for label, texts in lines.items()
-        for number, text in enumerate(texts)
-    )
+    """Write the texts in one column, with each label before the first of its texts."""
+    rows = []
+    for label, (first, *others) in lines.items():
+        rows.append(label.ljust(width) + first)
+        rows += [" " * width + text for text in others]
+    return "\n".join(map(printable, rows))
 
 
 def _lines(process: Process) -> _Lines:
+    """Write all lines of one process. A label that does not apply has no texts."""
     top = process.top
     lines = {
         "kernel": _named_if_several(top, process.kernels, list(map(formula, process.kernels))),
@@ -63,7 +69,7 @@ def _lines(process: Process) -> _Lines:
 
 
 def _named_if_several(top: Node, nodes: list[Node], texts: list[str]) -> list[str]:
-    """Only a GP's `forward` knows how it combines several kernels or means, so each is shown by its name."""
+    """Put its name before each of several kernels or means. Only a GP's `forward` knows how they combine."""
     if len(nodes) == 1:
         return texts
     return [f"{_path_from(top, node)}: {text}" for node, text in zip(nodes, texts)]
@@ -98,6 +104,7 @@ def _likelihood_lines(likelihood: Node) -> _Lines:
 
 
 def _noise_text(noise: Node) -> str:
+    """Write the variance that one of GPyTorch's noise models adds."""
     if noise.is_library_class("HomoskedasticNoise"):
         return values_text(constrained_value(noise, "raw_noise"))
     if noise.is_library_class("MultitaskHomoskedasticNoise"):
@@ -111,6 +118,7 @@ def _noise_text(noise: Node) -> str:
 
 
 def _multitask_noise_text(likelihood: Node) -> str:
+    """Write the sum of the noise that all tasks share and that of each task."""
     terms = []
     if likelihood.member("raw_noise") is not None:
         terms.append(values_text(constrained_value(likelihood, "raw_noise")))
@@ -144,33 +152,47 @@ def _other_texts(process: Process) -> list[str]:
     return _packed(texts)
 
 
+class _Prior(NamedTuple):
+    """A prior, as it is registered."""
+
+    owner: Node
+    subject: str  # the name of what it is a prior on
+    distribution: Node
+
+
 def _prior_texts(process: Process) -> list[str]:
     """Write `subject ~ prior` for each. Subjects of one name are told apart by their module."""
-    found = [(owner, *each) for owner in process.nodes() for each in _priors_of(owner)]
-    by_subject = Counter(subject for _, subject, _ in found)
-    by_title = Counter((title(owner), subject) for owner, subject, _ in found)
+    priors = [prior for owner in process.nodes() for prior in _priors_of(owner)]
+    by_subject = Counter(prior.subject for prior in priors)
+    by_title = Counter((title(prior.owner), prior.subject) for prior in priors)
     texts = []
-    for owner, subject, prior in found:
+    for owner, subject, distribution in priors:
         if by_subject[subject] > 1:
             is_title_unique = by_title[title(owner), subject] == 1
             subject = f"{title(owner) if is_title_unique else _path_from(process.top, owner)}.{subject}"
-        texts.append(f"{subject} ~ {formula(prior)}")
+        texts.append(f"{subject} ~ {formula(distribution)}")
     return texts
 
 
-def _priors_of(owner: Node) -> list[tuple[str, Node]]:
-    """List a module's priors, each with the name of what it is a prior on."""
+def _priors_of(owner: Node) -> list[_Prior]:
+    """List a module's own priors."""
     found = []
     for key, registered in entries_in(owner.graph, owner.member("_priors")).items():
         fields = entries_in(owner.graph, registered)  # the prior, its getter and its setter
-        prior, getter = owner.at(fields.get(0)), fields.get(1)
-        if type(getter) is str:  # it was registered with the name of an attribute
-            subject = getter.replace("raw_", "unconstrained ", 1) if getter.startswith("raw_") else getter
-        else:
-            subject = str(key).removeprefix("raw_").removesuffix("_prior")
-        if prior:
-            found.append(("period" if subject == "period_length" else subject, prior))
+        if distribution := owner.at(fields.get(0)):
+            found.append(_Prior(owner, _subject(str(key), getter=fields.get(1)), distribution))
     return found
+
+
+def _subject(key: str, getter: Term) -> str:
+    """Name what a prior is on: by the attribute that it was registered with, or else by its own key."""
+    if type(getter) is not str:
+        subject = key.removeprefix("raw_").removesuffix("_prior")
+    elif getter.startswith("raw_"):
+        subject = f"unconstrained {getter.removeprefix('raw_')}"
+    else:
+        subject = getter
+    return "period" if subject == "period_length" else subject
 
 
 def _packed(texts: list[str]) -> list[str]:
@@ -185,6 +207,8 @@ def _packed(texts: list[str]) -> list[str]:
 
 
 def _transform_text(transform: Node) -> str:
+    """Write one of BoTorch's transforms, or the steps of a chain of them."""
+
     def is_chain(node: Node) -> bool:
         return node.is_library_class("ChainedInputTransform", "ChainedOutcomeTransform")
 
@@ -205,6 +229,7 @@ def _data_texts(gp: Node) -> list[str]:
 
 
 def _training_size_texts(gp: Node) -> list[str]:
+    """Write how many training points an exact GP has, and of which size."""
     inputs = entries_in(gp.graph, gp.member("train_inputs")).values()
     shapes = [info.shape for term in inputs if (info := tensor_info(gp.graph, term)) and info.shape]
     if not shapes:

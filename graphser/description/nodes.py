@@ -1,4 +1,4 @@
-"""A module of a graph, and the role that it has in a GP.
+"""Reads a module of a graph, and tells the role that it has in a GP.
 
 A file does not list a class's bases. So a role is told from what GPyTorch's base classes put in every
 instance, which also holds for a user's subclass.
@@ -75,7 +75,7 @@ class Node:
 
     @property
     def is_mean(self) -> bool:
-        """A mean holds nothing that marks it, so its name has to tell."""
+        """Whether it is a mean. A mean holds nothing that marks it, so its name has to tell."""
         return self.descriptor.cls.startswith("gpytorch.means.") or self.class_name.endswith("Mean")
 
     @property
@@ -95,9 +95,11 @@ class Node:
         return Node(self.graph, term.target_id, self.live_modules) if type(term) is NodePointer else None
 
     def child(self, key: str) -> "Node | None":
+        """Return the child with this key, or None."""
         return self.at(self.descriptor.children.get(key))
 
     def children(self) -> dict[str, "Node"]:
+        """Return the children by key, without the empty places."""
         return {key: child for key in self.descriptor.children if (child := self.child(key))}
 
     def member(self, key: str) -> Term:

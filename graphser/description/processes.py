@@ -31,7 +31,7 @@ class Process:
 def find_processes(tops: list[Node]) -> list[Process]:
     """List the GPs at or below these nodes, and then the kernels and likelihoods that none of them has."""
     everything = walk(tops)
-    processes = [_gp(node, everything) for node in everything if node.is_gp]
+    processes = [_process_of(node, everything) for node in everything if node.is_gp]
     taken = {node for process in processes for node in process.nodes()}
     for node in walk(tops, stop_at=_is_component):
         if node.is_kernel and node not in taken:
@@ -53,7 +53,8 @@ def _is_component(node: Node) -> bool:
     return node.is_gp or node.is_kernel or node.is_likelihood or node.is_mean
 
 
-def _gp(gp: Node, everything: list[Node]) -> Process:
+def _process_of(gp: Node, everything: list[Node]) -> Process:
+    """Gather what belongs to one GP."""
     children = gp.children()
     components = walk(children.values(), stop_at=_is_component)
     process = Process(
@@ -61,7 +62,9 @@ def _gp(gp: Node, everything: list[Node]) -> Process:
         kernels=_outermost([node for node in components if node.is_kernel]),
         means=_outermost([node for node in components if node.is_mean or node == gp.child("mean_module")]),
     )
-    holder = gp if gp.child("likelihood") else _wrapper_of(gp, everything) or gp
+    holder = gp
+    if not gp.child("likelihood"):
+        holder = _wrapper_of(gp, everything) or gp
     process.likelihood = holder.child("likelihood")
     process.transforms = {what: node for key, what in _TRANSFORMS.items() if (node := holder.child(key))}
 

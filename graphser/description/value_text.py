@@ -1,4 +1,4 @@
-"""Values as short text."""
+"""Writes numbers and tensors as short text."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -36,4 +36,5 @@ def number_text(number: Any, digits: int = DIGITS) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Write a count with its noun, such as "1 point" or "1,200 points"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""`describe`: a GP as a statistician would write it."""
+"""`describe`: writes a GP as a statistician would write it."""
 
 from graphser._notebook import text_html
 from graphser.description.lines import text_of

@@ -1,4 +1,4 @@
-"""What the views share: the graph of whatever they are given, and a Network's steps as stored."""
+"""Reads what the views share: the graph of whatever they are given, and a Network's steps as stored."""
 
 import os
 from typing import Any, NamedTuple
@@ -10,10 +10,12 @@ from graphser.graph.entries import ObjectEntry, entry_of, pairs_of
 from graphser.graph.graph import within
 
 NETWORK = "graphser.network.network.Network"
-STEP, VALUE = "graphser.network.steps.Step", "graphser.network.steps.Value"
+STEP = "graphser.network.steps.Step"
+VALUE = "graphser.network.steps.Value"
 
 
 def is_stored(source: Any) -> bool:
+    """Tell whether a source is a `Graph`, a path, a URL or an open file, and not a live object."""
     if isinstance(source, Graph | str | os.PathLike):
         return True
     return hasattr(source, "read") and not hasattr(source, "named_modules")
@@ -82,5 +84,5 @@ def steps(graph: Graph, node: NodeDescriptor) -> dict[str, StoredStep]:
 
 def flows(graph: Graph, term: Term) -> list[tuple[str, int | None]]:
     """List the values that a term reads: each is a step's name, and which of its outputs."""
-    found = (ref for ref in within(graph, term) if is_object_of(graph, ref, VALUE))
-    return [(fields["node"], fields["index"]) for fields in (mapping(graph, ref) for ref in found)]
+    values = [mapping(graph, ref) for ref in within(graph, term) if is_object_of(graph, ref, VALUE)]
+    return [(fields["node"], fields["index"]) for fields in values]

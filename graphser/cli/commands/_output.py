@@ -1,4 +1,4 @@
-"""Standard output, whatever its encoding. On Windows a redirected one has the system's code page."""
+"""Writes to standard output, whatever its encoding. On Windows a redirected one has a code page."""
 
 import io
 import sys

@@ -34,6 +34,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def shape(text: str) -> list[int]:
+    """Read sizes such as "1,3,32" or "1x3x32". argparse puts this function's name in its message."""
     sizes = [int(size) for size in text.strip("()[] ").replace("x", ",").split(",")]
     if min(sizes) < 1:
         raise ValueError(text)
@@ -44,7 +45,12 @@ def run(args: argparse.Namespace) -> None:
     options = restore_options(args) | {"dense": args.dense}
     if args.model:
         _build_and_fill(args, options)
-        return
+    else:
+        _load_and_save(args, options)
+
+
+def _load_and_save(args: argparse.Namespace, options: dict[str, Any]) -> None:
+    """Convert a graphser file, and keep its metadata."""
     with open_file(args.source) as opened:
         if kind_of_file(opened.peek()) in (FileKind.SAFETENSORS, FileKind.TORCH, FileKind.JSON):
             raise FormatError(
@@ -63,11 +69,13 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _build_and_fill(args: argparse.Namespace, options: dict[str, Any]) -> None:
+    """Convert a file of weights, by filling the model that `--model` builds."""
     from graphser.transfer.filling import load_into
 
     base = options.pop("base")
     model = _build(args.model)
-    load_into(model, api.inspect(args.source, base=base) if base else args.source, only=options.pop("only"))
+    source = api.inspect(args.source, base=base) if base else args.source
+    load_into(model, source, only=options.pop("only"))
     if _changes_model(options):
         if args.example_shape:
             options["example_inputs"] = _examples(args, graph_of(model))
@@ -76,6 +84,7 @@ def _build_and_fill(args: argparse.Namespace, options: dict[str, Any]) -> None:
 
 
 def _changes_model(options: dict[str, Any]) -> bool:
+    """Tell whether any option is set that makes the result differ from the source."""
     return any(value for key, value in options.items() if key != "trust")
 
 
@@ -104,13 +113,13 @@ def _build(factory_name: str) -> Any:
 
 
 def _examples(args: argparse.Namespace, graph: Graph) -> tuple[Any, ...]:
-    """Random inputs, on the device and in the dtype that the model's first weight will have."""
+    """Draw random inputs, on the device and in the dtype that the model's first weight will have."""
     import torch
 
     from graphser._core import placement
 
-    where = placement(args.device, args.dtype, mmap=False)
+    target = placement(args.device, args.dtype, mmap=False)
     weights = (tensor_info(graph, term) for node in graph.nodes.values() for term in node.parameters.values())
     stored = (vars(torch).get(weight.dtype) for weight in weights if weight and "float" in weight.dtype)
-    dtype = where.dtype or next(stored, None)
-    return tuple(torch.randn(sizes, dtype=dtype, device=where.device) for sizes in args.example_shape)
+    dtype = target.dtype or next(stored, None)
+    return tuple(torch.randn(sizes, dtype=dtype, device=target.device) for sizes in args.example_shape)

@@ -1,4 +1,4 @@
-"""`graphser describe`: a file's GP as a formula with its hyperparameters."""
+"""`graphser describe`: prints a file's GP as a formula with its hyperparameters."""
 
 import argparse
 from typing import Any

@@ -6,12 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from graphser import api
-from graphser._core import is_url, open_file, read_graph, verify_blocks, without_credentials
+from graphser._core import (
+    FileKind,
+    is_url,
+    kind_of_file,
+    open_file,
+    read_graph,
+    verify_blocks,
+    without_credentials,
+)
 from graphser._terminal import printable
 from graphser.cli.commands._options import add_base
 from graphser.errors import GraphserError
-
-_SQLITE = b"SQLite format 3\0"
 
 
 def add_parser(subparsers: Any) -> None:
@@ -22,6 +28,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Check each file. The status is 1 if any has a fault."""
     status = 0
     for file in args.files:
         faults = _faults(file, args.base)
@@ -35,9 +42,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _faults(file: str, base: str | None) -> list[str]:
+    """Check a model file or a repository, and return a message for each fault."""
     try:
         with open_file(file) as opened:
-            if not opened.peek().startswith(_SQLITE):
+            if kind_of_file(opened.peek()) is not FileKind.SQLITE:
                 verify_blocks(api.inspect(read_graph(opened), base=base))
                 return []
     except GraphserError as error:
