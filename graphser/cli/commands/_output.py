@@ -1,4 +1,4 @@
-"""Standard output, whatever its encoding. On Windows a redirected one has the system's code page."""
+"""Writes to standard output, whatever its encoding. On Windows a redirected one has a code page."""
 
 import io
 import sys
@@ -8,12 +8,6 @@ def escape_what_cannot_be_encoded() -> None:
     """Let `print` write a character that the encoding lacks as an escape, as standard error does."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-
-
-def can_print(text: str) -> bool:
-    """Tell whether the encoding has all of these characters."""
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "replace").decode(encoding) == text
 
 
 def print_data(text: str) -> None:
