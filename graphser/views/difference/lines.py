@@ -1,0 +1,168 @@
+"""Writes the text of a diff: a summary, and a line for each difference."""
+
+from typing import NamedTuple
+
+from graphser._core import join_path
+from graphser._terminal import printable
+from graphser.description.nodes import Node, walk
+from graphser.graph import Graph
+from graphser.graph.graph import tensor_info
+from graphser.views import summary
+from graphser.views.changes import Comparison, Finding, Gap, relative_to
+from graphser.views.difference.folding import Line, fold
+from graphser.views.difference.hyperparameters import hyperparameter_lines
+from graphser.views.difference.wrappers import Unwrapped, Wrapping
+
+_MOST_UNFOLDED = 10  # lines
+
+
+class Text(NamedTuple):
+    """The text of a diff, safe to print."""
+
+    summary: str
+    lines: list[str]
+    folded: list[str]
+
+
+class Findings(NamedTuple):
+    """All that a comparison of two graphs found."""
+
+    comparison: Comparison
+    by_node: dict[str, list[Finding]]  # for each held node that both graphs have
+    others: list[Finding]  # in the rest of what was saved, and in the metadata
+
+    def all(self) -> list[Finding]:
+        listed = [finding for findings in self.by_node.values() for finding in findings] + self.others
+        return [finding._replace(path=finding.path.lstrip(".")) for finding in listed]
+
+    def nodes_with_changed_tensors(self) -> set[str]:
+        return {name for name, found in self.by_node.items() if any(each.change.is_tensor for each in found)}
+
+
+def text_of_graphs(findings: Findings, old: Unwrapped, new: Unwrapped, wrappings: list[Wrapping]) -> Text:
+    """Write the differences between two graphs, which were compared without their wrappers."""
+    wrapped = [each for each in wrappings if each.graph is new.original]
+    unwrapped = [each for each in wrappings if each.graph is old.original]
+    removed = _unmatched_nodes(old, findings, unwrapped)
+    added = _unmatched_nodes(new, findings, wrapped)
+    changes = findings.all()
+
+    altered = findings.nodes_with_changed_tensors()
+    lines = []
+    for each in unwrapped:
+        lines.append(_wrapping_line(each, "unwrapped from", _weights(each, new.graph, old.graph, altered)))
+    for each in wrapped:
+        lines.append(_wrapping_line(each, "wrapped in", _weights(each, old.graph, new.graph, altered)))
+    lines += [_node_line("-", old.original, name) for name in removed]
+    lines += [line for each in unwrapped for line in _wrapper_tensor_lines("-", each)]
+    lines += [_node_line("+", new.original, name) for name in added]
+    lines += [line for each in wrapped for line in _wrapper_tensor_lines("+", each)]
+    tensors = {each.path: each.change for each in changes if each.change.is_tensor}
+    hyperparameters = hyperparameter_lines(old.graph, new.graph, tensors)
+    lines += hyperparameters.values()
+    lines += _change_lines([each for each in changes if each.path not in hyperparameters])
+
+    modules = {"wrapped": wrapped, "unwrapped": unwrapped, "removed": removed, "added": added}
+    sentences = [_counts("Modules", {word: len(listed) for word, listed in modules.items()})]
+    old_size = summary.total_counts(old.graph).parameters
+    new_size = summary.total_counts(new.graph).parameters
+    if old_size != new_size:
+        sentences.append(f"Parameters: {old_size:,} -> {new_size:,}.")
+    sentences += _change_counts(changes, findings.comparison.equal_tensors)
+    return _text(sentences, lines, findings.comparison.paths)
+
+
+def text_of_weights(changes: list[Finding], compared: set[str], equal_tensors: int) -> Text:
+    """Write the differences between two state dicts."""
+    return _text(_change_counts(changes, equal_tensors), _change_lines(changes), compared)
+
+
+def _text(sentences: list[str], lines: list[Line], compared: set[str]) -> Text:
+    folded = lines if len(lines) <= _MOST_UNFOLDED else fold(lines, compared)
+    return Text(
+        summary=" ".join(filter(None, sentences)),
+        lines=[printable(str(line)) for line in lines],
+        folded=[printable(str(line)) for line in folded],
+    )
+
+
+def _change_counts(changes: list[Finding], equal_tensors: int) -> list[str]:
+    tensors = sum(each.change.is_tensor for each in changes)
+    return [
+        _counts("Settings", {"changed": len(changes) - tensors}),
+        _counts("Tensors", {"changed": tensors, "unchanged": equal_tensors}),
+    ]
+
+
+def _counts(subject: str, counts: dict[str, int]) -> str:
+    """Write "Modules: 2 wrapped, 1 added.", or nothing if all counts are zero."""
+    listed = [f"{count:,} {word}" for word, count in counts.items() if count]
+    return f"{subject}: {', '.join(listed)}." if listed else ""
+
+
+def _change_lines(changes: list[Finding]) -> list[Line]:
+    """Write the changes to settings, and then those to tensors."""
+    lines = []
+    for path, change, gist in sorted(changes, key=lambda each: each.change.is_tensor):
+        if change.count and change.max_abs is not None and change.relative is not None:
+            lines.append(
+                Line("~", path, str(change), gist, Gap(change.count, change.max_abs, change.relative))
+            )
+        else:
+            lines.append(Line("~", path, str(change) if change.is_tensor else gist, gist))
+    return lines
+
+
+def _unmatched_nodes(side: Unwrapped, findings: Findings, wrappings: list[Wrapping]) -> list[str]:
+    """List the original names of the nodes that only this side has, but for the wrappers themselves."""
+    wrappers = {each.wrapper for each in wrappings}
+    held = [name for name, node in side.graph.nodes.items() if node.held]
+    names = [side.original_names[name] for name in held if name not in findings.by_node]
+    return [name for name in names if name not in wrappers]
+
+
+def _call(graph: Graph, name: str) -> str:
+    return relative_to(name, summary.call_text(graph, graph.nodes[name]))
+
+
+def _node_line(sign: str, graph: Graph, name: str) -> Line:
+    call = _call(graph, name)
+    return Line(sign, name, call, gist=call)
+
+
+def _wrapping_line(wrapping: Wrapping, verb: str, weights: str | None) -> Line:
+    call = _call(wrapping.graph, wrapping.wrapper)
+    package = wrapping.graph.nodes[wrapping.wrapper].cls.package
+    if package != "torch":  # peft calls its wrapper of a Linear a Linear
+        call = f"{package}.{call}"
+    key = wrapping.inner.removeprefix(wrapping.wrapper).removeprefix(".")
+    text = f"{verb} {call} as {key}"
+    if weights:
+        text += f", weights {weights}"
+    return Line("~", wrapping.path, text, gist=text)
+
+
+def _wrapper_tensor_lines(sign: str, wrapping: Wrapping) -> list[Line]:
+    """Write the parameters and buffers of the wrapper itself, such as a LoRA's two matrices."""
+    lines = []
+    for key, term in _own_tensors(wrapping.graph, wrapping.wrapper).items():
+        text = summary.term_text(wrapping.graph, term)
+        lines.append(Line(sign, join_path(wrapping.wrapper, key), text, gist=text))
+    return lines
+
+
+def _own_tensors(graph: Graph, name: str) -> dict[str, object]:
+    node = graph.nodes[name]
+    return {key: term for key, term in (node.parameters | node.buffers).items() if tensor_info(graph, term)}
+
+
+def _weights(wrapping: Wrapping, bare: Graph, wrapped: Graph, altered: set[str]) -> str | None:
+    """Say whether the wrapped module has the bare one's tensors "unchanged". None means that it has none."""
+    held = {node.name for node in walk([Node(bare, wrapping.path)])}
+    still_held = {node.name for node in walk([Node(wrapped, wrapping.path)])}
+    holders = {name for name in held if _own_tensors(bare, name)}
+    # Modules in plain attributes are found only by their names.
+    prefixes = (f"{wrapping.path}.", f"{wrapping.path}#") if wrapping.path else ("",)
+    if not holders <= still_held or any(name in held or name.startswith(prefixes) for name in altered):
+        return "changed"
+    return "unchanged" if holders else None
