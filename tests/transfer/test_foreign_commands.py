@@ -58,7 +58,8 @@ def test_diff_compares_weights_across_formats(model, capsys):
     model.register_buffer("scale", torch.ones(2))
     torch.save({"model": torch.nn.DataParallel(model).state_dict(), "epoch": 4}, "new.pt")
     assert main(["diff", "model.gser", "new.pt"]) == 1
-    changed, added = capsys.readouterr().out.splitlines()
+    summary, changed, added = capsys.readouterr().out.splitlines()
+    assert summary.startswith("Tensors: 2 changed")
     assert (
         changed.startswith("~ head.bias: <float32[3]>, 1 differ")
         and added == "~ scale: (absent) -> <float32[2]>"

@@ -270,7 +270,7 @@ def test_a_diff_prints_the_values():
     before, after = example(), example()
     after.likelihood.noise, after.covar_module.outputscale = 0.5, 2.1412
     found = graphser.diff(graph_of(before), after)
-    assert sorted(str(found).splitlines()) == [
+    assert sorted(str(found).splitlines()[1:]) == [
         "~ covar_module.outputscale: 2.14 -> 2.141",
         "~ likelihood.noise_covar.noise: 0.0103 -> 0.5",
     ]
