@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FORMATS = "svg", "png"
+_DPI = 144  # of a PNG, unless that would pass one of the two limits below
+_LONGEST_SIDE = 30_000  # pixels
+_MOST_PIXELS = 50_000_000
 
 
 class _HasStateDict(Protocol):
@@ -40,10 +43,12 @@ class Picture:
         return self._encoded("svg").decode()
 
     def _encoded(self, kind: str) -> bytes:
+        """Return the bytes of an SVG or PNG file, which are the same each time."""
         import matplotlib
 
-        file, (width, height) = io.BytesIO(), self.figure.get_size_inches()
-        dpi = min(144, 30_000 / max(width, height), (5e7 / width / height) ** 0.5)
+        width, height = self.figure.get_size_inches()
+        dpi = min(_DPI, _LONGEST_SIDE / max(width, height), (_MOST_PIXELS / width / height) ** 0.5)
+        file = io.BytesIO()
         with matplotlib.rc_context({"svg.hashsalt": "graphser", "savefig.bbox": None}):
             self.figure.savefig(file, format=kind, dpi=dpi, metadata={"Date": None, "Creator": None})
         return file.getvalue()
@@ -52,8 +57,9 @@ class Picture:
 def plot(model_or_file: ModelOrFile, path: str | os.PathLike[str] | None = None) -> Picture:
     """Draw a model's modules as nested frames, and the data flow of a `Network` as arrows.
 
-    A GP's modules show their hyperparameters, as `describe` gives them. Nothing needs trust.
-    docs/reference/views.md explains the colours and marks.
+    A GP's kernel is drawn as a tree, with its hyperparameters as `describe` gives them. Helpers that hold no
+    tensor and compute nothing are left out. Nothing needs trust. docs/reference/views.md explains the
+    colours and marks.
 
     Args:
         model_or_file: A live model, a `Graph`, or a path, URL or binary file.
@@ -80,15 +86,16 @@ def plot(model_or_file: ModelOrFile, path: str | os.PathLike[str] | None = None)
         raise GraphserError("There is no module to draw. Pass a model, or a file that holds one.")
     picture = Picture(draw(graph, live_modules))
     if path is not None and kind:
-        data = picture._encoded(kind)
-        try:
-            with replacing_file(os.path.expanduser(path), durable=False) as file:
-                file.write(data)
-        except OSError as error:
-            raise GraphserError(
-                f"Cannot write {os.fspath(path)!r}: {error.strerror}. Check the path."
-            ) from error
+        _write(picture._encoded(kind), path)
     return picture
+
+
+def _write(data: bytes, path: str | os.PathLike[str]) -> None:
+    try:
+        with replacing_file(os.path.expanduser(path), durable=False) as file:
+            file.write(data)
+    except OSError as error:
+        raise GraphserError(f"Cannot write {os.fspath(path)!r}: {error.strerror}. Check the path.") from error
 
 
 def _format(path: Any) -> str:

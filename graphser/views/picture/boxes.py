@@ -1,231 +1,311 @@
-"""A graph as boxes within boxes: their text and their marks, but not yet their places."""
+"""Turns a graph into boxes within boxes, which have their text but not yet their places.
 
-from collections import Counter
+A module is a frame around its children, of which helpers are left out and equal ones are stacked. A kernel,
+mean or likelihood is the root of a tree instead, and a `Network` is a frame around its steps and their flow.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
-from graphser.description.formulas import hyperparameter_texts
-from graphser.description.nodes import Node
-from graphser.errors import FormatError
-from graphser.graph import Graph, NodeDescriptor, NodePointer, ParamPointer, Term
-from graphser.graph.graph import owned
-from graphser.graph.terms import ATOMS
+from graphser._core import join_path
+from graphser.description.nodes import Node, walk
+from graphser.graph import Graph, Term
+from graphser.graph.graph import outermost, tensor_info, within
 from graphser.views import summary
-from graphser.views.reading import StoredStep, children, flows, steps
+from graphser.views.picture import captions
+from graphser.views.picture.captions import Mark
+from graphser.views.reading import StoredStep, flows, steps
 
-_FAMILIES = {
-    "kernel": ("Kernel", "Mean"),
-    "prior": ("Prior", "Interval", "Positive", "GreaterThan", "LessThan"),
-    "norm": ("Norm",),
-    "convolution": ("Conv",),
-    "linear": ("Linear", "Embedding", "Attention", "LSTM", "GRU", "RNN"),
-}
 _MOST_STEPS = 32  # beyond these, a traced Network's steps are gathered by the modules that they came from
 _DEEPEST = 12
 _MANY_NODES = 40  # beyond these, stages that differ only in their sizes are drawn once
-_MINOR = "bias", "padding", "inplace"
+_LONGEST_GROUP = 4  # of boxes that repeat together, as a convolution, its norm and its activation do
+_OPERATORS = {"AdditiveKernel": "+", "ProductKernel": "×"}
+_CONTAINERS = "torch.nn.modules.container."
+_IDENTITY = "torch.nn.modules.linear.Identity"
+_NAMING_STEP = "graphser.network.ops.identity"  # with which a trace names a module's output
+
+
+class Edge(NamedTuple):
+    """A value that flows from one step of a `Network` to another."""
+
+    source: "Box"
+    target: "Box"
+    label: str
 
 
 @dataclass(eq=False)
 class Box:
-    """A layer, or with `parts` a frame around others. `edges` join parts by data flow."""
+    """A layer; with `parts` a frame around others; or with `branches` the root of a tree."""
 
     name: str
     title: str
     family: str = "other"
     details: list[str] = field(default_factory=list)
-    marks: list[tuple[str, str]] = field(default_factory=list)  # a kind, and its text
-    parts: list["Box"] = field(default_factory=list)
-    edges: list[tuple["Box", "Box", str]] | None = None
-    repeats: int = 1
+    marks: list[Mark] = field(default_factory=list)
     values: list[str] = field(default_factory=list)  # the hyperparameters of a GP's module
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # not drawn, but they tell boxes apart
+    parts: list["Box"] = field(default_factory=list)
+    edges: list[Edge] | None = None  # between the parts of a Network
+    branches: list["Box"] = field(default_factory=list)
+    operator: str = ""  # what joins the branches
+    repeats: int = 1
 
     @property
     def is_stage(self) -> bool:
+        """Whether it is a frame around other frames."""
         return any(part.parts for part in self.parts)
 
-    def outline(self, sizes: bool = True) -> Any:
-        """All that is drawn but for its own name."""
-        edges = [(a.name, b.name, label) for a, b, label in self.edges or ()]
-        inner = [(part.name, part.outline(sizes)) for part in self.parts]
-        return self.title, sizes and self.details, self.values, self.marks, self.repeats, inner, edges
+    def outline(self, with_sizes: bool = True) -> tuple[Any, ...]:
+        """Return all but its own name, in a form that is equal for boxes that are alike."""
+        sizes = (self.details, self.shapes) if with_sizes else None
+        inner = [(box.name, box.outline(with_sizes)) for box in self.parts + self.branches]
+        edges = [(edge.source.name, edge.target.name, edge.label) for edge in self.edges or ()]
+        return self.title, sizes, self.values, self.marks, self.repeats, inner, edges
 
 
-class Boxes:
+def root_box(graph: Graph, live_modules: Mapping[str, Any]) -> Box:
+    """Make the box that holds all others."""
+    tops = _Builder(graph, live_modules).top_boxes()
+    root = tops[0] if len(tops) == 1 else Box("", "", parts=tops)
+    if root.branches:  # the totals are those of the whole tree, and not of its root
+        root = Box("", "", parts=[root])
+    root.details += captions.totals(graph)
+    return root
+
+
+class _Builder:
+    """Makes the boxes of a graph. A module that is held in several places is shown in full at the first."""
+
     def __init__(self, graph: Graph, live_modules: Mapping[str, Any]) -> None:
-        self.graph = graph
+        self._graph = graph
         self._live_modules = live_modules
-        self._shown: set[str] = set()
-        held = [node for node in graph.nodes.values() if node.held]
-        self._holders = Counter(child for node in held for child in children(node).values())
-        terms = (term for node in held for term in node.parameters.values())
-        self._tied = {term for term in terms if type(term) is ParamPointer}
+        self._marks = captions.Marks(graph)
+        self._done: set[str] = set()  # the nodes that are shown, or were left out
+        self._unregistered = _unregistered_modules(graph)
 
-    def all(self) -> list[Box]:
-        tops = (name for name, node in self.graph.nodes.items() if node.held and name not in self._shown)
-        return [self._box(name, name, 0) for name in tops]
+    def top_boxes(self) -> list[Box]:
+        boxes = []
+        for name, node in self._graph.nodes.items():
+            if node.held and name not in self._done:
+                boxes.append(self._box(self._module(name), name, depth=0))
+        return boxes
 
-    def _box(self, name: str, label: str, depth: int) -> Box:
-        node = self.graph.nodes[name]
-        title = summary.short(node.cls).partition("@")[0]
-        family = next((key for key, words in _FAMILIES.items() if any(w in title for w in words)), "other")
-        module = Node(self.graph, name, self._live_modules)
-        if module.is_constraint:
-            label = label.removeprefix("raw_")  # as the constructor's argument is called
-        if name in self._shown:
-            return Box(label, title, family, marks=[("shared", f"same as {name or 'the model'}")])
-        self._shown.add(name)
-        box = Box(label, title, family, self._details(node), self._marks(name), values=_values(module))
-        if depth >= _DEEPEST and node.children:
-            box.details.append(f"{len(self._take(name)) - 1:,} modules inside")
-        elif wired := steps(self.graph, node):
-            self._wire(box, name, wired, depth + 1)
+    def _module(self, name: str) -> Node:
+        return Node(self._graph, name, self._live_modules)
+
+    def _box(self, module: Node, label: str, depth: int) -> Box:
+        box = Box(label, module.class_name, captions.family(module))
+        if module.name in self._done:
+            box.marks = [Mark("shared", f"same as {module.name or 'the model'}")]
+            return box
+        self._done.add(module.name)
+        box.details = captions.details(module)
+        box.shapes = captions.shapes(module)
+        box.marks = self._marks.of(module.name)
+        box.values = captions.values(module)
+
+        if depth >= _DEEPEST and module.children():
+            box.details.append(f"{len(self._pass_over(module)) - 1:,} modules inside")
+        elif stored_steps := steps(self._graph, module.descriptor):
+            self._add_steps(box, module, stored_steps, depth + 1)
+        elif module.is_kernel or module.is_likelihood or (module.is_mean and module.is_gpytorch_module):
+            self._add_branches(box, module, depth + 1)
         else:
-            listed = [
-                (key, child) for key, child in children(node).items() if not self._is_internal(key, child)
-            ]
-            self._shown.update(set(children(node).values()) - {child for _, child in listed})
-            parts = [self._box(child, key, depth + 1) for key, child in listed]
-            box.parts = _collapsed(parts, loosely=len(self.graph.nodes) > _MANY_NODES)
+            self._add_parts(box, module, depth + 1)
+        if module.is_container and len(box.parts) == 1 and box.parts[0].repeats == 1 and not box.marks:
+            box = box.parts[0]  # a frame around one box says no more than its name does
+            box.name = join_path(label, box.name)
         return box
 
-    def _is_internal(self, key: str, name: str) -> bool:
-        """A private child that holds nothing, such as the Softplus of a constraint, is left out."""
-        node = self.graph.nodes[name]
-        return key.startswith("_") and not (node.parameters or node.buffers or node.children)
+    def _members(self, module: Node) -> dict[str, Node]:
+        """Return the modules in this one that get a box of their own, and pass over the others."""
+        unregistered = {key: self._module(name) for key, name in self._unregistered[module.name].items()}
+        as_text = captions.priors_and_constraints(module)
+        shown = {}
+        for key, member in (module.children() | unregistered).items():
+            if key in as_text or _is_helper(key, member):
+                self._pass_over(member)
+            else:
+                shown[key] = member
+        return shown
 
-    def _take(self, name: str) -> list[str]:
-        """List a node and all under it, which count as shown from now on."""
-        found = {name: None}
-        pending = [name]
-        while pending:
-            new = [
-                child for child in children(self.graph.nodes[pending.pop()]).values() if child not in found
-            ]
-            found.update(dict.fromkeys(new))
-            pending += new
-        self._shown.update(found)
-        return list(found)
+    def _pass_over(self, module: Node) -> list[Node]:
+        """List a module and all below it, and note that they need no box."""
+        below = walk([module])
+        self._done.update(each.name for each in below)
+        return below
 
-    def _details(self, node: NodeDescriptor) -> list[str]:
-        def text(term: Term) -> str:
-            is_square = type(term) is tuple and len(term) > 1 and all(type(size) is int for size in term)
-            return "×".join(map(str, term)) if is_square else summary.term_text(self.graph, term)
+    def _add_parts(self, box: Box, module: Node, depth: int) -> None:
+        parts = [self._box(member, key, depth) for key, member in self._members(module).items()]
+        box.parts = _stacked(parts, ignore_sizes=len(self._graph.nodes) > _MANY_NODES)
 
-        def is_setting(term: Term) -> bool:
-            items = term if type(term) in (tuple, list) else [term]
-            return term is not None and all(type(item) in ATOMS for item in items)
+    def _add_branches(self, box: Box, module: Node, depth: int) -> None:
+        """Give a kernel a branch for each operand. Only a user's class has names for them that tell much."""
+        if module.is_from_library:
+            box.operator = _OPERATORS.get(module.class_name, "")
+        for key, member in self._members(module).items():
+            operands = {key: member}
+            if member.is_container:
+                self._done.add(member.name)
+                operands = {join_path(key, index): item for index, item in self._members(member).items()}
+            for path, operand in operands.items():
+                box.branches.append(self._box(operand, "" if module.is_from_library else path, depth))
 
-        given = ", ".join(text(term) for term in node.args if is_setting(term))
-        named = [
-            f"{key}={text(term)}"
-            for key, term in node.kwargs.items()
-            if is_setting(term) and key not in _MINOR
-        ]
-        lines = [given] * bool(given) + named
-        return lines if len(lines) <= 4 else [*lines[:3], "…"]
-
-    def _marks(self, name: str) -> list[tuple[str, str]]:
-        node = self.graph.nodes[name]
-        count, frozen = summary.own_counts(self.graph, node)
-        marks = [("frozen", "frozen" if frozen == count else "partly frozen")] if frozen else []
-        if mode := summary.batchnorm_mode(self.graph, node):
-            marks.append((mode, mode))
-        if self._holders[name] > 1:
-            marks.append(("shared", "shared"))
-        for key, term in node.parameters.items():
-            if owned(self.graph, term) is not term:
-                marks.append(("shared", f"{key} = {summary.term_text(self.graph, term)[1:]}"))
-            elif ParamPointer(name, key) in self._tied:
-                marks.append(("shared", f"{key} shared"))
-        return marks
-
-    def _wire(self, box: Box, name: str, wired: dict[str, StoredStep], depth: int) -> None:
+    def _add_steps(self, box: Box, network: Node, stored: dict[str, StoredStep], depth: int) -> None:
         """Give a Network's box a part for each step, or for each run of steps from one module."""
-        shown = {key: step for key, step in wired.items() if step.kind not in ("training", "fixed")}
-        for level in reversed(range(1, max((key.count(".") for key in shown), default=0) + 2)):
-            scopes = {key: ".".join(key.split(".")[:level]) for key in shown}
-            runs = [(label, list(run)) for label, run in groupby(shown, scopes.__getitem__)]
-            if len(runs) <= _MOST_STEPS:
-                break
+        shown = {key: step for key, step in stored.items() if step.kind not in ("training", "fixed")}
         part_of: dict[str, Box] = {}
-        for label, run in runs:
-            scope = self._node_at(name, label) if len(run) > 1 else None
-            part = (
-                self._step(name, run[0], shown[run[0]], depth)
-                if len(run) == 1
-                else self._run(label, len(run), scope)
-            )
-            box.parts.append(part)
-            part_of.update(dict.fromkeys(run, part))
-        reads = [(part_of[key], (step.args, step.kwargs)) for key, step in shown.items()]
-        if (result := self.graph.nodes[name].attributes.get("_result")) is not None:
+        for scope, keys in _runs_by_scope(list(shown)):
+            step = shown[keys[0]]
+            if len(keys) > 1:
+                part = self._run_box(network, scope, len(keys))
+            elif (source := self._passed_on(step)) and source in part_of:
+                part = part_of[source]
+            else:
+                part = self._step_box(network, keys[0], step, depth)
+            part_of.update(dict.fromkeys(keys, part))
+        box.parts = list(dict.fromkeys(part_of.values()))
+
+        reads: list[tuple[Box, Term]] = [
+            (part_of[key], (step.args, step.kwargs)) for key, step in shown.items()
+        ]
+        if (result := network.descriptor.attributes.get("_result")) is not None:
             box.parts.append(Box("", "output", "end"))
             reads.append((box.parts[-1], result))
-        edges = (
-            (part_of[source], part, "" if index is None else str(index))
-            for part, terms in reads
-            for source, index in flows(self.graph, terms)
-            if source in part_of and box.parts.index(part_of[source]) < box.parts.index(part)
-        )
-        box.edges = list(dict.fromkeys(edges))
-        self._take(name)
+        box.edges = self._edges(reads, part_of)
+        self._pass_over(network)
 
-    def _step(self, network: str, key: str, step: StoredStep, depth: int) -> Box:
-        if step.kind == "module" and (layer := self._node_at(network, step.target)) is not None:
+    def _edges(self, reads: list[tuple[Box, Term]], part_of: dict[str, Box]) -> list[Edge]:
+        """Join each box to the earlier ones whose values its terms read, in the order of the readers."""
+        position = {part: number for number, part in enumerate(dict.fromkeys(part for part, _ in reads))}
+        edges = []
+        for target, terms in reads:
+            for key, index in flows(self._graph, terms):
+                if key in part_of and position[part_of[key]] < position[target]:
+                    edges.append(Edge(part_of[key], target, "" if index is None else str(index)))
+        return list(dict.fromkeys(edges))
+
+    def _passed_on(self, step: StoredStep) -> str | None:
+        """If a step only gives another name to an earlier step's whole value, return that step's key."""
+        if step.kind != "function" or step.target != _NAMING_STEP:
+            return None
+        whole_values = [key for key, index in flows(self._graph, step.args) if index is None]
+        return whole_values[0] if len(whole_values) == 1 else None
+
+    def _step_box(self, network: Node, key: str, step: StoredStep, depth: int) -> Box:
+        if step.kind == "module" and (layer := _module_at(network, str(step.target))):
             return self._box(layer, key, depth)
         if step.kind == "function":
-            return Box(key, summary.term_text(self.graph, step.target).partition("@")[0], "function")
+            return Box(key, summary.term_text(self._graph, step.target).partition("@")[0], "function")
         return Box(key, str(step.kind), "end")
 
-    def _run(self, label: str, count: int, scope: str | None) -> Box:
-        names = [] if scope is None else self._take(scope)
-        nodes = [self.graph.nodes[name] for name in names]
-        kinds = Counter(summary.short(node.cls) for node in nodes if not node.children)
-        marks = dict.fromkeys((kind, f"has {kind}") for name in names for kind, _ in self._marks(name))
-        details = [", ".join(f"{number} {kind}" for kind, number in kinds.most_common(2))]
-        return Box(label, f"{count} steps", "other", details, list(marks))
-
-    def _node_at(self, name: str, path: Term) -> str | None:
-        for key in str(path).split("."):
-            term = self.graph.nodes[name].children.get(key)
-            if type(term) is not NodePointer:
-                return None
-            name = term.target_id
-        return name
+    def _run_box(self, network: Node, scope: str, step_count: int) -> Box:
+        """Make one box for the steps that came from one module, with its commonest layers and its marks."""
+        module = _module_at(network, scope)
+        below = self._pass_over(module) if module else []
+        layers = Counter(each.class_name for each in below if not each.children())
+        commonest = ", ".join(f"{count} {name}" for name, count in layers.most_common(2))
+        kinds = dict.fromkeys(mark.kind for each in below for mark in self._marks.of(each.name))
+        marks = [Mark(kind, f"has {kind}") for kind in kinds]
+        return Box(scope, f"{step_count} steps", details=[commonest], marks=marks)
 
 
-def _values(module: Node) -> list[str]:
-    """Write the hyperparameters of a GP's module. The parameters of a variational posterior are none."""
-    if not module.is_gpytorch_module or module.descriptor.cls.startswith("gpytorch.variational."):
-        return []
-    try:
-        return hyperparameter_texts(module)
-    except FormatError:  # the rest of the picture needs only the header, so a missing base must not stop it
-        return ["values cannot be read"]
+def _unregistered_modules(graph: Graph) -> defaultdict[str, dict[str, str]]:
+    """Find the modules that lie in a plain attribute of another. Return `{owner: {path from it: name}}`."""
+    found: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for name in outermost(graph):
+        owner, separator, path = name.rpartition("#")
+        if separator:
+            found[owner][path] = name
+    return found
 
 
-def _collapsed(boxes: list[Box], *, loosely: bool) -> list[Box]:
-    """Draw a run of equal boxes, or of equal groups of up to four, once."""
-    outlines = [box.outline(sizes=not (loosely and box.is_stage)) for box in boxes]
-    kept, start = [], 0
+def _is_helper(key: str, module: Node) -> bool:
+    """Tell whether a module holds no tensor and, as far as a graph can show, computes nothing.
+
+    That is true of an `Identity`, and of containers with nothing else in them. It is assumed of a module
+    under a private name, unless it is one of torch's layers.
+    """
+    is_private = key.startswith("_")
+    pending = [module]
+    seen = {module}
+    while pending:
+        each = pending.pop()
+        cls = each.descriptor.cls
+        is_idle = cls == _IDENTITY or cls.startswith(_CONTAINERS)
+        if _holds_tensor(each) or not (is_idle or (is_private and cls.package != "torch")):
+            return False
+        pending += [child for child in each.children().values() if child not in seen]
+        seen.update(pending)
+    return True
+
+
+def _holds_tensor(module: Node) -> bool:
+    terms = within(module.graph, module.descriptor.state_terms())
+    return any(tensor_info(module.graph, term) for term in terms)
+
+
+def _module_at(start: Node, path: str) -> Node | None:
+    module: Node | None = start
+    for key in path.split("."):
+        module = module.child(key) if module else None
+    return module
+
+
+def _runs_by_scope(keys: list[str]) -> list[tuple[str, list[str]]]:
+    """Gather consecutive steps by the start of their names, which is as long as `_MOST_STEPS` allows."""
+    runs: list[tuple[str, list[str]]] = []
+    longest = max((key.count(".") + 1 for key in keys), default=0)
+    for length in range(longest, 0, -1):
+        scopes = {key: ".".join(key.split(".")[:length]) for key in keys}
+        runs = [(scope, list(run)) for scope, run in groupby(keys, scopes.__getitem__)]
+        if len(runs) <= _MOST_STEPS:
+            break
+    return runs
+
+
+class _Repeat(NamedTuple):
+    """A group of boxes that comes several times in a row."""
+
+    length: int
+    times: int
+
+
+def _stacked(boxes: list[Box], *, ignore_sizes: bool) -> list[Box]:
+    """Replace each run of equal boxes, or of equal groups of boxes, by a stack."""
+    outlines = [box.outline(with_sizes=not (ignore_sizes and box.is_stage)) for box in boxes]
+    kept = []
+    start = 0
     while start < len(boxes):
-        for size in range(1, 5):
-            count, group = 1, outlines[start : start + size]
-            while outlines[start + count * size : start + (count + 1) * size] == group:
-                count += 1
-            if count > 1 and (size == 1 or boxes[start].name.isdigit()):
-                break
-        else:
-            size = count = 1
-        run = boxes[start : start + size * count]
-        box = run[0] if size == 1 else Box("", "", parts=run[:size])
-        if any(later.outline() != first.outline() for first, later in zip(run, run[size:])):
-            box.details.append("the first is shown; sizes differ")
-        if count > 1:
-            box.name, box.repeats = f"{run[0].name}{', ' if len(run) == 2 else ' … '}{run[-1].name}", count
-        kept.append(box)
+        longest = _LONGEST_GROUP if boxes[start].name.isdigit() else 1  # a group would lose its names
+        repeat = _repeat_at(outlines, start, longest)
+        run = boxes[start : start + repeat.length * repeat.times]
+        kept.append(_stack(run, repeat) if repeat.times > 1 else run[0])
         start += len(run)
     return kept
+
+
+def _repeat_at(outlines: list[tuple[Any, ...]], start: int, longest: int) -> _Repeat:
+    """Find the shortest group that begins at `start` and is followed by its like."""
+    for length in range(1, longest + 1):
+        group = outlines[start : start + length]
+        end = start + length
+        while outlines[end : end + length] == group:
+            end += length
+        if end > start + length:
+            return _Repeat(length, (end - start) // length)
+    return _Repeat(1, 1)
+
+
+def _stack(run: list[Box], repeat: _Repeat) -> Box:
+    stack = run[0] if repeat.length == 1 else Box("", "", parts=run[: repeat.length])
+    if any(box.outline() != later.outline() for box, later in zip(run, run[repeat.length :])):
+        stack.details.append("the first is shown; sizes differ")
+    separator = ", " if len(run) == 2 else " … "
+    stack.name = run[0].name + separator + run[-1].name
+    stack.repeats = repeat.times
+    return stack
