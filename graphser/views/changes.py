@@ -49,20 +49,21 @@ class Change(NamedTuple):
         return f"{text}, {self.count:,} differ, by up to {self.max_abs:.3g} (relative {self.relative:.3g})"
 
 
-class Finding(NamedTuple):
-    """A change, and where it is."""
-
-    path: str
-    change: Change
-    gist: str  # what it has in common with the same change elsewhere, such as "float32 -> float16"
-
-
 class Gap(NamedTuple):
     """How far the values of two tensors lie apart. `Change` explains the figures."""
 
     elements: int
     max_abs: float
     relative: float
+
+
+class Finding(NamedTuple):
+    """A change, and where it is."""
+
+    path: str
+    change: Change
+    gist: str  # what it has in common with the same change elsewhere, such as "float32 -> float16"
+    gap: Gap | None = None
 
 
 class _Values(NamedTuple):
@@ -226,7 +227,7 @@ class Comparison:
             yield Finding(pair.path, change, str(change))
         elif values and values.gap:
             change = Change(change.old, change.new, True, *values.gap)
-            yield Finding(pair.path, change, _arrow(old.dtype, new.dtype))
+            yield Finding(pair.path, change, _arrow(old.dtype, new.dtype), values.gap)
         elif change.old != change.new:
             gist = str(change) if old.dtype == new.dtype else _arrow(old.dtype, new.dtype)
             yield Finding(pair.path, change, gist)

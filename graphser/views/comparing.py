@@ -106,7 +106,7 @@ def _diff_graphs(old: Graph, new: Graph, *, with_metadata: bool) -> Diff:
     if wrappings:
         for_text = _compare(comparison.restarted(bare_old.graph, bare_new.graph), with_metadata)
 
-    result = _result(by_name.all(), text_of_graphs(for_text, bare_old, bare_new, wrappings))
+    result = _result(by_name.all(), text_of_graphs(for_text, bare_old, bare_new))
     result.added = _unmatched_calls(new, by_name)
     result.removed = _unmatched_calls(old, by_name)
     return result
@@ -165,8 +165,9 @@ def _weights_or_all(contents: Contents) -> dict[str, Stored]:
 
 def _result(findings: list[Finding], text: Text) -> Diff:
     result = Diff(_text=text)
-    for path, change, _gist in findings:
-        _enter(result.tensors if change.is_tensor else result.changed, path, change)
+    for finding in findings:
+        table = result.tensors if finding.change.is_tensor else result.changed
+        _enter(table, finding.path, finding.change)
     return result
 
 

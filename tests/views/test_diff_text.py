@@ -59,6 +59,19 @@ def test_wrapped_layers_read_as_wrapped():
     ]
 
 
+def test_peft_wraps_the_model_and_its_layers():
+    import peft
+
+    model = blocks(6)
+    config = peft.LoraConfig(r=2, target_modules=["query"])  # so that an adapter has its layer's shape
+    lines = text(model, peft.get_peft_model(copy.deepcopy(model), config))
+    assert lines[1:3] == [
+        "~ (root): wrapped in peft.PeftModel as base_model.model, weights unchanged",
+        "~ layers.{0..5}.query: wrapped in peft.Linear as base_layer, weights unchanged (6 times)",
+    ]
+    assert lines[0].endswith("Tensors: 26 unchanged.") and "removed" not in lines[0]
+
+
 def test_the_fields_go_by_name():
     model = blocks(1)
     found = graphser.diff(model, adapted(model))

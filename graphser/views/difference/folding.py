@@ -78,7 +78,8 @@ def _prefixes(path: str) -> list[tuple[str, ...]]:
 def _with_stars(group: list[Line], compared_by_member: dict[str, set[str]]) -> dict[Pattern, list[Line]]:
     """Give each line a pattern: with a star where all members of one name below a prefix are in the group."""
     paths = {line.path for line in group}
-    mixed = set()  # the pairs of a prefix and a member that also lead to a path outside the group
+    # The pairs of a prefix and a member that also lead to a path outside the group.
+    mixed: set[tuple[tuple[str, ...], str]] = set()
     for member in {_member(path) for path in paths}:
         for path in compared_by_member[member] - paths:
             mixed.update((prefix, member) for prefix in _prefixes(path))
@@ -92,7 +93,7 @@ def _with_stars(group: list[Line], compared_by_member: dict[str, set[str]]) -> d
         steps = tuple(line.path.split(".")) if widest is None else (*widest, "*", member)
         by_steps[steps].append(line)
 
-    patterns = defaultdict(list)
+    patterns: defaultdict[Pattern, list[Line]] = defaultdict(list)
     for steps, lines in by_steps.items():
         is_worth_a_star = len({line.path for line in lines}) >= _FEWEST
         for line in lines:
@@ -114,6 +115,7 @@ def _with_braces(patterns: dict[Pattern, list[Line]]) -> dict[Pattern, list[Line
 def _merged_at(
     patterns: dict[Pattern, list[Line]], position: int, *, only_indices: bool
 ) -> dict[Pattern, list[Line]]:
+    """Merge the patterns that are equal but for the step at one position."""
     alike = defaultdict(list)
     for pattern in patterns:
         step = pattern[position][0] if position < len(pattern) else ""
@@ -132,6 +134,7 @@ def _merged_at(
 
 
 def _joined(pattern: Pattern, lines: list[Line]) -> Line:
+    """Write one line for several. For tensors, it says where the largest difference is."""
     first = lines[0]
     if len(lines) == 1:
         return first

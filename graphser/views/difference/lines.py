@@ -8,7 +8,7 @@ from graphser.description.nodes import Node, walk
 from graphser.graph import Graph
 from graphser.graph.graph import tensor_info
 from graphser.views import summary
-from graphser.views.changes import Comparison, Finding, Gap, relative_to
+from graphser.views.changes import Comparison, Finding, relative_to
 from graphser.views.difference.folding import Line, fold
 from graphser.views.difference.hyperparameters import hyperparameter_lines
 from graphser.views.difference.wrappers import Unwrapped, Wrapping
@@ -39,31 +39,29 @@ class Findings(NamedTuple):
         return {name for name, found in self.by_node.items() if any(each.change.is_tensor for each in found)}
 
 
-def text_of_graphs(findings: Findings, old: Unwrapped, new: Unwrapped, wrappings: list[Wrapping]) -> Text:
+def text_of_graphs(findings: Findings, old: Unwrapped, new: Unwrapped) -> Text:
     """Write the differences between two graphs, which were compared without their wrappers."""
-    wrapped = [each for each in wrappings if each.graph is new.original]
-    unwrapped = [each for each in wrappings if each.graph is old.original]
-    removed = _unmatched_nodes(old, findings, unwrapped)
-    added = _unmatched_nodes(new, findings, wrapped)
+    removed = _unmatched_nodes(old, findings)
+    added = _unmatched_nodes(new, findings)
     changes = findings.all()
-
-    altered = findings.nodes_with_changed_tensors()
-    lines = []
-    for each in unwrapped:
-        lines.append(_wrapping_line(each, "unwrapped from", _weights(each, new.graph, old.graph, altered)))
-    for each in wrapped:
-        lines.append(_wrapping_line(each, "wrapped in", _weights(each, old.graph, new.graph, altered)))
-    lines += [_node_line("-", old.original, name) for name in removed]
-    lines += [line for each in unwrapped for line in _wrapper_tensor_lines("-", each)]
-    lines += [_node_line("+", new.original, name) for name in added]
-    lines += [line for each in wrapped for line in _wrapper_tensor_lines("+", each)]
     tensors = {each.path: each.change for each in changes if each.change.is_tensor}
     hyperparameters = hyperparameter_lines(old.graph, new.graph, tensors)
-    lines += hyperparameters.values()
-    lines += _change_lines([each for each in changes if each.path not in hyperparameters])
+    lines = [
+        *_wrapping_lines("unwrapped from", old, new, findings),
+        *_wrapping_lines("wrapped in", new, old, findings),
+        *_unmatched_lines("-", old, removed),
+        *_unmatched_lines("+", new, added),
+        *hyperparameters.values(),
+        *_change_lines([each for each in changes if each.path not in hyperparameters]),
+    ]
 
-    modules = {"wrapped": wrapped, "unwrapped": unwrapped, "removed": removed, "added": added}
-    sentences = [_counts("Modules", {word: len(listed) for word, listed in modules.items()})]
+    module_counts = {
+        "wrapped": len(new.wrappings),
+        "unwrapped": len(old.wrappings),
+        "removed": len(removed),
+        "added": len(added),
+    }
+    sentences = [_counts("Modules", module_counts)]
     old_size = summary.total_counts(old.graph).parameters
     new_size = summary.total_counts(new.graph).parameters
     if old_size != new_size:
@@ -103,52 +101,49 @@ def _counts(subject: str, counts: dict[str, int]) -> str:
 def _change_lines(changes: list[Finding]) -> list[Line]:
     """Write the changes to settings, and then those to tensors."""
     lines = []
-    for path, change, gist in sorted(changes, key=lambda each: each.change.is_tensor):
-        if change.count and change.max_abs is not None and change.relative is not None:
-            lines.append(
-                Line("~", path, str(change), gist, Gap(change.count, change.max_abs, change.relative))
-            )
-        else:
-            lines.append(Line("~", path, str(change) if change.is_tensor else gist, gist))
+    for each in sorted(changes, key=lambda each: each.change.is_tensor):
+        text = str(each.change) if each.change.is_tensor else each.gist
+        lines.append(Line("~", each.path, text, each.gist, each.gap))
     return lines
 
 
-def _unmatched_nodes(side: Unwrapped, findings: Findings, wrappings: list[Wrapping]) -> list[str]:
+def _unmatched_nodes(side: Unwrapped, findings: Findings) -> list[str]:
     """List the original names of the nodes that only this side has, but for the wrappers themselves."""
-    wrappers = {each.wrapper for each in wrappings}
+    wrappers = {each.wrapper for each in side.wrappings}
     held = [name for name, node in side.graph.nodes.items() if node.held]
     names = [side.original_names[name] for name in held if name not in findings.by_node]
     return [name for name in names if name not in wrappers]
 
 
+def _unmatched_lines(sign: str, side: Unwrapped, names: list[str]) -> list[Line]:
+    """Write these nodes, and then the tensors of the wrappers themselves, such as a LoRA's two matrices."""
+    graph = side.original
+    texts = [(name, _call(graph, name)) for name in names]
+    for wrapping in side.wrappings:
+        for key, term in _own_tensors(graph, wrapping.wrapper).items():
+            texts.append((join_path(wrapping.wrapper, key), summary.term_text(graph, term)))
+    return [Line(sign, path, text, gist=text) for path, text in texts]
+
+
+def _wrapping_lines(verb: str, wrapped: Unwrapped, bare: Unwrapped, findings: Findings) -> list[Line]:
+    """Write a line for each wrapper that one side has."""
+    altered = findings.nodes_with_changed_tensors()
+    lines = []
+    for wrapping in wrapped.wrappings:
+        call = _call(wrapping.graph, wrapping.wrapper)
+        package = wrapping.graph.nodes[wrapping.wrapper].cls.package
+        if package != "torch":  # peft calls its wrapper of a Linear a Linear
+            call = f"{package}.{call}"
+        key = wrapping.inner.removeprefix(wrapping.wrapper).removeprefix(".")
+        text = f"{verb} {call} as {key}"
+        if weights := _weights(wrapping, bare.graph, wrapped.graph, altered):
+            text += f", weights {weights}"
+        lines.append(Line("~", wrapping.path, text, gist=text))
+    return lines
+
+
 def _call(graph: Graph, name: str) -> str:
     return relative_to(name, summary.call_text(graph, graph.nodes[name]))
-
-
-def _node_line(sign: str, graph: Graph, name: str) -> Line:
-    call = _call(graph, name)
-    return Line(sign, name, call, gist=call)
-
-
-def _wrapping_line(wrapping: Wrapping, verb: str, weights: str | None) -> Line:
-    call = _call(wrapping.graph, wrapping.wrapper)
-    package = wrapping.graph.nodes[wrapping.wrapper].cls.package
-    if package != "torch":  # peft calls its wrapper of a Linear a Linear
-        call = f"{package}.{call}"
-    key = wrapping.inner.removeprefix(wrapping.wrapper).removeprefix(".")
-    text = f"{verb} {call} as {key}"
-    if weights:
-        text += f", weights {weights}"
-    return Line("~", wrapping.path, text, gist=text)
-
-
-def _wrapper_tensor_lines(sign: str, wrapping: Wrapping) -> list[Line]:
-    """Write the parameters and buffers of the wrapper itself, such as a LoRA's two matrices."""
-    lines = []
-    for key, term in _own_tensors(wrapping.graph, wrapping.wrapper).items():
-        text = summary.term_text(wrapping.graph, term)
-        lines.append(Line(sign, join_path(wrapping.wrapper, key), text, gist=text))
-    return lines
 
 
 def _own_tensors(graph: Graph, name: str) -> dict[str, object]:
@@ -157,7 +152,7 @@ def _own_tensors(graph: Graph, name: str) -> dict[str, object]:
 
 
 def _weights(wrapping: Wrapping, bare: Graph, wrapped: Graph, altered: set[str]) -> str | None:
-    """Say whether the wrapped module has the bare one's tensors "unchanged". None means that it has none."""
+    """Say "changed" or "unchanged" of the bare module's tensors, or None if it has none."""
     held = {node.name for node in walk([Node(bare, wrapping.path)])}
     still_held = {node.name for node in walk([Node(wrapped, wrapping.path)])}
     holders = {name for name in held if _own_tensors(bare, name)}

@@ -1,6 +1,7 @@
 """Finds the modules that one model has bare and the other inside a wrapper, and takes the wrappers out.
 
-No class is known to be a wrapper. A module counts as one if it has another's place and holds its like.
+No class is known to be a wrapper. A module counts as one if it stands in another's place and holds a
+module like that one.
 """
 
 import dataclasses
@@ -32,6 +33,7 @@ class Unwrapped(NamedTuple):
     graph: Graph
     original: Graph
     original_names: dict[str, str]
+    wrappings: list[Wrapping]  # those that were taken out of it
 
 
 class _Module(NamedTuple):
@@ -46,10 +48,11 @@ class _Module(NamedTuple):
 
     def children(self) -> dict[str, "_Module"]:
         """Return the children that are named after this place. They form a tree, whatever is shared."""
-        named = children(self.graph.nodes[self.name]).items()
-        return {
-            key: _Module(self.graph, name) for key, name in named if key and name == join_path(self.name, key)
-        }
+        found = {}
+        for key, name in children(self.graph.nodes[self.name]).items():
+            if key and name == join_path(self.name, key):
+                found[key] = _Module(self.graph, name)
+        return found
 
     def tensors(self) -> dict[str, Term]:
         """Return its own parameters and buffers."""
@@ -75,10 +78,10 @@ class _Module(NamedTuple):
 def find_wrappings(comparison: Comparison) -> list[Wrapping]:
     """Descend through both graphs side by side, and step into each wrapper that only one of them has."""
     found = []
-    tops = [name for name in _tops(comparison.old) if name in comparison.new.nodes]
-    pending = [
-        (name, _Module(comparison.old, name), _Module(comparison.new, name)) for name in reversed(tops)
-    ]
+    pending = []
+    for name in reversed(_tops(comparison.old)):
+        if name in comparison.new.nodes:
+            pending.append((name, _Module(comparison.old, name), _Module(comparison.new, name)))
     while pending:
         path, old, new = pending.pop()
         if inner := _find_inside(new, old, comparison):
@@ -136,8 +139,9 @@ def _has_weights_of(candidate: _Module, bare: _Module, comparison: Comparison) -
     wanted = bare.all_tensors()
     if not offered.keys() >= wanted.keys():
         return False
-    old, new = (wanted, offered) if bare.graph is comparison.old else (offered, wanted)
-    trial = comparison.restarted(comparison.old, comparison.new)
+    old = wanted if bare.graph is comparison.old else offered
+    new = offered if bare.graph is comparison.old else wanted
+    trial = comparison.restarted(comparison.old, comparison.new)  # so that its counts stay as they are
     findings = (finding for key in wanted for finding in trial.changes(key, old[key], new[key]))
     return not any(finding.change.is_tensor for finding in findings)
 
@@ -154,9 +158,10 @@ def unwrap(old: Graph, new: Graph, wrappings: list[Wrapping]) -> list[Unwrapped]
         for name in graph.nodes:
             if name not in names:
                 names[name] = _take_name(name, taken)
-        places = {each.wrapper: names[each.inner] for each in wrappings if each.graph is graph}
+        own = [each for each in wrappings if each.graph is graph]
+        places = {each.wrapper: names[each.inner] for each in own}
         original_names = {bare: name for name, bare in names.items()}
-        unwrapped.append(Unwrapped(_renamed(graph, names, places), graph, original_names))
+        unwrapped.append(Unwrapped(_renamed(graph, names, places), graph, original_names, own))
     return unwrapped
 
 
