@@ -13,7 +13,7 @@ from graphser.graph.graph import outermost
 from graphser.options import LoadOptions, changes_the_model
 from graphser.rules import rules_for
 from graphser.transforms import batchnorm, freezing, optimizers
-from graphser.transforms.patterns import Index
+from graphser.transforms.patterns import Index, lies_in
 
 
 def apply_changes(restored: Restored, options: LoadOptions) -> Any:
@@ -49,7 +49,7 @@ def _named_from(root_node: str, restored: Restored) -> Restored:
     """Give the names of a load of one node as that node's own `named_modules()` has them."""
 
     def relative(name: str) -> str:
-        if name == root_node or name.startswith((f"{root_node}.", f"{root_node}#")):
+        if lies_in(name, root_node):
             return name.removeprefix(root_node).removeprefix(".")
         return f"#{name}"  # it lies elsewhere in the file, and the node refers to it
 

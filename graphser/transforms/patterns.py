@@ -170,6 +170,11 @@ class Index:
                     stack.append(_Visit(join_path(name, key), child, ancestor_ids))
 
 
+def lies_in(name: str, outer: str) -> bool:
+    """Tell whether a name is that of the module `outer`, or of something under it."""
+    return not outer or name == outer or name.startswith((f"{outer}.", f"{outer}#"))
+
+
 def _is_gpytorch_module(module: nn.Module) -> bool:
     gpytorch = sys.modules.get("gpytorch")  # until it is imported, no module is one of its
     return gpytorch is not None and isinstance(module, gpytorch.Module)
