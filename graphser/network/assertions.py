@@ -5,13 +5,12 @@ from types import FrameType
 
 _PADDING = "EXTENDED_ARG", "NOT_TAKEN"
 _MAKING_A_BOOL = "TO_BOOL", "COMPARE_OP"  # from Python 3.13 on, these ask for the truth, and not the jump
-_LOADING_THE_ERROR = ("LOAD_ASSERTION_ERROR", ""), ("LOAD_COMMON_CONSTANT", "AssertionError")  # from 3.14 on
 
 
 def is_asserting(frame: FrameType) -> bool:
     """Tell whether a frame that asks for a value's truth raises an `AssertionError` if it is false."""
     code = [each for each in dis.get_instructions(frame.f_code) if each.opname not in _PADDING]
-    position = sum(each.offset <= frame.f_lasti for each in code) - 1
+    position = sum(each.offset <= frame.f_lasti for each in code) - 1  # of the instruction that is running
     if code[position].opname in _MAKING_A_BOOL:
         position += 1
     jump = code[position]
@@ -21,4 +20,10 @@ def is_asserting(frame: FrameType) -> bool:
         if_false = next(each for each in code if each.offset >= jump.argval)
     else:
         return False
-    return (if_false.opname, if_false.argrepr) in _LOADING_THE_ERROR
+    return _loads_assertion_error(if_false)
+
+
+def _loads_assertion_error(instruction: dis.Instruction) -> bool:
+    if instruction.opname == "LOAD_COMMON_CONSTANT":  # from Python 3.14 on
+        return instruction.argrepr == "AssertionError"
+    return instruction.opname == "LOAD_ASSERTION_ERROR"

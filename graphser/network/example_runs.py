@@ -1,77 +1,107 @@
-"""Trial runs of a model that leave no mark on it, and the comparison of what they return."""
+"""Runs a model on example inputs without changing it, and compares what two such runs return."""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from graphser._core import Undo
+from graphser._core import MISSING, TABLES, Contents, Undo, join_path
 from graphser.errors import GraphserError
+from graphser.network import ops
 
 
-class Snapshot:
-    """The attributes of a model's modules, down through lists, dicts and sets. Tensors are not copied."""
+class Change(NamedTuple):
+    """Names an attribute or item that was assigned, added or removed, or a list or set that was edited."""
+
+    path: str
+    value: Any  # what is there now
+
+
+class _Container(NamedTuple):
+    """Holds one of a model's dicts, lists, sets or deques, and what was in it."""
+
+    path: str
+    live: Any
+    contents: Contents
+    old_items: dict[Any, Any]  # of a dict only, to tell which of its keys have changed
+
+
+class SavedAttributes:
+    """Notes the attributes of a model's modules, to find later changes and to take them back.
+
+    Unlike `undoing_member_changes`, it looks into containers at any depth, since a `forward` may keep its
+    state there. The values within a tensor are not noted.
+
+    Attributes:
+        tensors: Every tensor that was found, by id.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.tensors: dict[int, torch.Tensor] = {}
-        self._saved: dict[int, tuple[str, Any, Any]] = {}
+        self._containers: list[_Container] = []
+        self._seen: set[int] = set()
         for path, module in model.named_modules():
             self._note(path, vars(module))
 
     def _note(self, path: str, value: Any) -> None:
         if isinstance(value, torch.Tensor):
             self.tensors[id(value)] = value
-        elif isinstance(value, dict) and id(value) not in self._saved:
-            self._saved[id(value)] = path, value, dict(value)
+        if not isinstance(value, (tuple, *Contents.CONTAINERS)) or id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, dict):
+            self._containers.append(_Container(path, value, Contents(value), dict(value)))
             for key, item in value.items():
-                hidden = key in ("_parameters", "_buffers", "_modules")
-                self._note(path if hidden else f"{path}.{key}".lstrip("."), item)
-        elif isinstance(value, list | set | tuple) and id(value) not in self._saved:
-            self._saved[id(value)] = path, value, list(value)
+                # A parameter's path is `fc.weight`, and not `fc._parameters.weight`.
+                self._note(path if key in TABLES else join_path(path, key), item)
+        else:
+            if not isinstance(value, tuple):
+                self._containers.append(_Container(path, value, Contents(value), {}))
             for item in value:
                 self._note(path, item)
 
-    def changes(self) -> Iterator[tuple[str, Any]]:
-        """Yield the path and the present value of everything that has been assigned, added or removed."""
-        absent = object()
-        for path, now, before in self._saved.values():
-            if isinstance(now, dict):
-                for key in {**before, **now}:
-                    if now.get(key, absent) is not before.get(key, absent):
-                        yield f"{path}.{key}".lstrip("."), now.get(key)
-            elif list(map(id, now)) != list(map(id, before)):
-                yield path, now
+    def changes(self) -> Iterator[Change]:
+        """Yield all that has changed since it was noted."""
+        for path, live, contents, old_items in self._containers:
+            if isinstance(live, dict):
+                for key in {**old_items, **live}:
+                    if live.get(key, MISSING) is not old_items.get(key, MISSING):
+                        yield Change(join_path(path, key), live.get(key))
+            elif contents.has_changed():
+                yield Change(path, live)
 
     def restore(self) -> None:
-        for _, now, before in self._saved.values():
-            if isinstance(now, dict):
-                if list(map(id, [*now, *now.values()])) != list(map(id, [*before, *before.values()])):
-                    now.clear()
-                    now.update(before)
-            elif list(map(id, now)) != list(map(id, before)):
-                now.clear()
-                (now.extend if isinstance(now, list) else now.update)(before)
+        """Take back all changes."""
+        for container in self._containers:
+            container.contents.restore()
 
 
 @contextlib.contextmanager
-def trial(model: nn.Module) -> Iterator[None]:
-    """Run the block under one fixed seed, then put back attributes, tensor values and random state."""
-    snapshot = Snapshot(model)
-    tensors = [
-        t for t in snapshot.tensors.values() if t.layout == torch.strided and not nn.parameter.is_lazy(t)
-    ]
+def trial_run(model: nn.Module) -> Iterator[None]:
+    """Run the block without gradients and under one fixed seed, and leave no mark of it.
+
+    The model's attributes, the values in its tensors and torch's random state are put back afterwards.
+    """
+    saved = SavedAttributes(model)
+    tensors = list(filter(has_plain_memory, saved.tensors.values()))
     values = [tensor.detach().clone() for tensor in tensors]
     gpus = sorted({tensor.device.index for tensor in tensors if tensor.is_cuda})
+    generators = [torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)]
     with Undo() as undo, torch.no_grad():
         undo.add(_put_values_back, tensors, values)
-        undo.add(snapshot.restore)
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
+        undo.add(saved.restore)
+        for generator in generators:
             undo.add(generator.set_state, generator.get_state())
             generator.manual_seed(0)
         yield
+
+
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor is neither sparse nor the placeholder of a lazy layer."""
+    return tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
 
 
 def _put_values_back(tensors: list[torch.Tensor], values: list[torch.Tensor]) -> None:
@@ -81,7 +111,7 @@ def _put_values_back(tensors: list[torch.Tensor], values: list[torch.Tensor]) ->
 
 
 def as_arguments(example_inputs: Any) -> tuple[Any, ...]:
-    """A lone tensor stands for the tuple that holds it."""
+    """Return `example_inputs` as a tuple of arguments. A lone tensor is the only argument."""
     if isinstance(example_inputs, torch.Tensor):
         return (example_inputs,)
     if not isinstance(example_inputs, tuple | list):
@@ -92,8 +122,16 @@ def as_arguments(example_inputs: Any) -> tuple[Any, ...]:
     return tuple(example_inputs)
 
 
+def trial_outputs(model: nn.Module, arguments: tuple[Any, ...], *, training: bool) -> list[torch.Tensor]:
+    """Call a model in a trial run, in the given mode, and list the tensors that it returns."""
+    with trial_run(model):
+        model.train(training)
+        output = model(*ops.snapshot(arguments))  # it may overwrite its inputs
+        return ops.snapshot(tensors_in(output))  # one may be a buffer, whose values are about to be put back
+
+
 def tensors_in(output: Any) -> list[torch.Tensor]:
-    """The numbers in what a model returned."""
+    """List the numbers in what a model returned, as tensors. A distribution gives its mean and variance."""
     if isinstance(output, torch.Tensor):
         return [output]
     if isinstance(output, int | float):
@@ -101,24 +139,33 @@ def tensors_in(output: Any) -> list[torch.Tensor]:
     if isinstance(output, torch.distributions.Distribution):
         return [output.mean, output.variance]
     if isinstance(output, Mapping):
-        output = list(output.values())
-    elif dataclasses.is_dataclass(output):
-        output = [getattr(output, field.name) for field in dataclasses.fields(output)]
-    return [t for item in output for t in tensors_in(item)] if isinstance(output, tuple | list) else []
+        return tensors_in(list(output.values()))
+    if dataclasses.is_dataclass(output):
+        return tensors_in([getattr(output, field.name) for field in dataclasses.fields(output)])
+    if isinstance(output, tuple | list):
+        return [tensor for item in output for tensor in tensors_in(item)]
+    return []
 
 
-def difference(expected: list[torch.Tensor], found: list[torch.Tensor]) -> str | None:
-    """Say how two lists of outputs differ by more than rounding: in the first half of their digits."""
-    forms = [[(tuple(t.shape), t.dtype) for t in tensors] for tensors in (expected, found)]
-    if forms[0] != forms[1]:
-        return f"the outputs are {forms[1]} instead of {forms[0]}"
+def describe_difference(expected: list[torch.Tensor], found: list[torch.Tensor]) -> str | None:
+    """Say how two lists of outputs differ by more than rounding, or return None if they do not."""
+    expected_forms = [(tuple(tensor.shape), tensor.dtype) for tensor in expected]
+    found_forms = [(tuple(tensor.shape), tensor.dtype) for tensor in found]
+    if found_forms != expected_forms:
+        return f"the outputs are {found_forms} instead of {expected_forms}"
     for old, new in zip(expected, found):
-        if not old.is_floating_point() and not old.is_complex():
-            if not torch.equal(old, new):
-                return f"{int((old != new).sum())} of {old.numel()} values differ"
-        elif old.numel():
-            scale = float(old.abs().nan_to_num(0, 0, 0).max())
-            tolerance = 2 * torch.finfo(old.dtype).eps ** 0.5 * scale
-            if not torch.allclose(new, old, rtol=0, atol=tolerance, equal_nan=True):
+        if old.is_floating_point() or old.is_complex():
+            if not _agree_but_for_rounding(old, new):
                 return f"the outputs differ by up to {float((new - old).abs().max()):.3g}"
+        elif not torch.equal(old, new):
+            return f"{int((old != new).sum())} of {old.numel()} values differ"
     return None
+
+
+def _agree_but_for_rounding(old: torch.Tensor, new: torch.Tensor) -> bool:
+    """Tell whether two tensors agree in the first half of their digits, counted from the largest value."""
+    if old.numel() == 0:
+        return True
+    largest = float(old.abs().nan_to_num(nan=0, posinf=0, neginf=0).max())
+    tolerance = 2 * torch.finfo(old.dtype).eps ** 0.5 * largest
+    return torch.allclose(new, old, rtol=0, atol=tolerance, equal_nan=True)

@@ -1,207 +1,252 @@
-"""Joins what a model does in training and in evaluation mode into one list of steps.
+"""Merges the recordings of a model in training and in evaluation mode into one wiring.
 
-A call that both modes make becomes one step, with a choice for each argument that differs. Any other call
-becomes a step that is skipped in the other mode.
+The calls of the two are aligned, as a diff aligns lines. A call that both make becomes one step, with a
+*choice* for each argument that differs. Any other call becomes a step that is skipped in the other mode.
+Choices and skipped steps follow a *flag*: a node that reads the `training` of some module. For example:
+
+    training          evaluation       merged
+    a = self.a(x)     a = self.a(x)    a = self.a(x)
+                                       training = self.training
+    neg = -a                           neg = -a, when training
+                                       b.choice = neg if training else a
+    b = self.b(neg)   b = self.b(a)    b = self.b(b.choice)
 """
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
+from graphser._core import join_path
 from graphser.network import ops
-from graphser.network.steps import Step, Value, call_step, nodes_in, substitute, unused_name
-
-
-class Origin(NamedTuple):
-    """Where in `forward` a step came from."""
-
-    label: str  # its name, without the number of a repeated call
-    flag: str  # the path of the module whose `training` most likely led to it
-
-
-class Recording(NamedTuple):
-    """What a model does with each of its modules in one given mode."""
-
-    steps: dict[str, Step]
-    result: Any
-    origins: dict[str, Origin]
-    flags_read: list[str]  # the paths of the modules whose `training` was read, in the order of reading
-
-
-class Wiring(NamedTuple):
-    """The steps and the result of a Network."""
-
-    steps: dict[str, Step]
-    result: Any
+from graphser.network.recorder import Recording
+from graphser.network.steps import Step, Value, Wiring, make_step, nodes_in, substitute, unused_name
 
 
 def merge_modes(training: Recording, evaluation: Recording, tied: Sequence[str] = ()) -> Wiring:
     """Return wiring that repeats either recording, according to the modes of the modules.
 
-    Each difference follows the flag that its `Origin` names, which is a guess for the caller to check. With
-    `tied` modules there is no guess: they must all be in one mode, and every difference follows that.
+    Args:
+        training: The recording with all modules in training mode.
+        evaluation: The recording with all in evaluation mode.
+        tied: The paths of modules that must all be in one mode, which every difference then follows. With
+            none, each difference follows the flag that its `Origin` names: a guess, for the caller to check.
     """
-    return _Merge(training, evaluation, tied).wiring()
+    return _Merger(training, evaluation, tied).merge()
 
 
-def calls_made(wiring: Wiring | Recording, modes: Mapping[str, bool]) -> list[Any]:
-    """List the calls that run in these modes, and then the result, with no regard to the names of nodes."""
-    calls: list[Any] = []
-    values: dict[str, Any] = {}
+class _Signature(NamedTuple):
+    """Holds what two calls must have in common to become one step."""
 
-    def resolved(nest: Any) -> Any:
-        return substitute(nest, lambda value: values[value.node])
-
-    for name, step in wiring.steps.items():
-        when, grad = map(resolved, step.conditions())
-        if step.kind == "training":
-            values[name] = modes[step.target]
-        elif not _is_call(step):
-            values[name] = Value(f"tensor {step.target}" if step.kind == "tensor" else f"input {name}")
-        elif step.target is ops.choose:
-            values[name] = ops.choose(*resolved(step.args))
-        elif when:
-            values[name] = Value("call", len(calls))
-            calls.append((step.target, _exactly(resolved((step.args, step.kwargs))), grad))
-        else:
-            values[name] = None
-    return [*calls, _exactly(resolved(wiring.result))]
-
-
-def _is_call(step: Step) -> bool:
-    return step.kind in ("module", "function")
-
-
-def _exactly(nest: Any) -> str:
-    """Return a form to compare arguments by. Unlike `==`, it tells 1 from 1.0, and takes NaN for NaN."""
-    return repr(nest)
+    label: str
+    target: Any
+    argument_count: int
+    keywords: tuple[str, ...]
 
 
 class _Side:
-    """One of the two recordings, while it is merged."""
+    """Holds one of the two recordings while it is merged.
+
+    Attributes:
+        calls: The names of its nodes that call something, in order. Only these are aligned.
+        merged: For the name of one of its nodes, the value that this has become in the merged wiring.
+    """
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        self.calls = [name for name, step in recording.steps.items() if _is_call(step)]
-        self.merged: dict[str, Value] = {}  # by the name that a node has in the recording
+        self.calls = [name for name, step in recording.steps.items() if step.is_call()]
+        self.merged: dict[str, Value] = {}
 
-    def signatures(self) -> list[Any]:
-        """List what each call must have in common with one of the other side, to be merged with it."""
-        steps, origins = self.recording.steps, self.recording.origins
-        return [
-            (origins[name].label, steps[name].target, len(steps[name].args), *steps[name].kwargs)
-            for name in self.calls
-        ]
+    def signatures(self) -> list[_Signature]:
+        """List the signature of each of `calls`."""
+        found = []
+        for name in self.calls:
+            step = self.recording.steps[name]
+            label = self.recording.origins[name].label
+            found.append(_Signature(label, step.target, len(step.args), tuple(step.kwargs)))
+        return found
 
 
-class _Merge:
-    """Aligns the calls of two recordings, as a diff aligns lines, and writes the merged steps."""
+class _Merger:
+    """Aligns the calls of two recordings, and writes the merged steps."""
 
     def __init__(self, training: Recording, evaluation: Recording, tied: Sequence[str]) -> None:
         self._training = _Side(training)
         self._evaluation = _Side(evaluation)
         self._tied = tied
         self._steps: dict[str, Step] = {}
-        # The inputs and the calls of evaluation mode keep their names.
-        self._taken = {name for name, step in evaluation.steps.items() if step.kind != "tensor"}
-        self._shared: dict[str, Value] = {}  # the steps that are added only once
+        # The arguments and the calls of evaluation mode keep their names.
+        self._taken_names = {name for name, step in evaluation.steps.items() if step.kind != "tensor"}
+        self._added_once: dict[str, Value] = {}  # the tensors, flags and choices, by the text of their steps
         self._skipped_by: dict[str, str] = {}  # for each node that runs in one mode: the flag that decides
 
-    def wiring(self) -> Wiring:
-        training, evaluation = self._training, self._evaluation
+    def merge(self) -> Wiring:
+        """Write the steps for the arguments, for the calls in their order, and for the result."""
+        training = self._training
+        evaluation = self._evaluation
         for name, step in evaluation.recording.steps.items():
-            if step.kind in ("input", "fixed"):
+            if step.is_argument():
                 self._steps[name] = step
                 training.merged[name] = evaluation.merged[name] = Value(name)
         if self._tied:
-            self._flag("")  # its check is due even if nothing differs
+            self._common_flag()  # it refuses mixed modes, which it must do even if no step reads it
 
         matcher = difflib.SequenceMatcher(a=training.signatures(), b=evaluation.signatures(), autojunk=False)
-        for tag, start, end, other_start, other_end in matcher.get_opcodes():
-            in_training = training.calls[start:end]
-            in_evaluation = evaluation.calls[other_start:other_end]
+        for tag, training_start, training_end, evaluation_start, evaluation_end in matcher.get_opcodes():
+            training_calls = training.calls[training_start:training_end]
+            evaluation_calls = evaluation.calls[evaluation_start:evaluation_end]
             if tag == "equal":
-                for names in zip(in_training, in_evaluation):
-                    self._add_for_both(*names)
-                continue
-            for name in in_training:
-                self._add_for_one(training, name)
-            for name in in_evaluation:
-                self._add_for_one(evaluation, name)
+                for training_name, evaluation_name in zip(training_calls, evaluation_calls):
+                    self._add_call_of_both(training_name, evaluation_name)
+            else:
+                for name in training_calls:
+                    self._add_call_of_one(training, name)
+                for name in evaluation_calls:
+                    self._add_call_of_one(evaluation, name)
 
-        results = [self._renamed(side, side.recording.result) for side in (training, evaluation)]
-        last_flag = ["", *evaluation.recording.flags_read][-1]
-        result = self._choice("output", last_flag, *results)
+        result = self._merge_results(training.recording, evaluation.recording)
         return Wiring(self._steps, result)
 
-    def _add_for_both(self, training_name: str, name: str) -> None:
+    def _merge_results(self, training: Recording, evaluation: Recording) -> Any:
+        """Return what the Network is to return. A difference is put down to the flag that was read last."""
+        flag = evaluation.flags_read[-1] if evaluation.flags_read else ""
+        return self._merge_nests("output", flag, training.result, evaluation.result)
+
+    def _add_call_of_both(self, training_name: str, name: str) -> None:
+        """Add one step for a call that both modes make. It gets `name`, which it has in evaluation mode."""
+        training_step = self._training.recording.steps[training_name]
+        step = self._evaluation.recording.steps[name]
         flag = self._evaluation.recording.origins[name].flag
 
-        def either(if_training: Any, otherwise: Any) -> Any:
-            if_training = self._renamed(self._training, if_training)
-            otherwise = self._renamed(self._evaluation, otherwise)
-            return self._choice(name, flag, if_training, otherwise)
+        def merge(training_nest: Any, evaluation_nest: Any) -> Any:
+            return self._merge_nests(name, flag, training_nest, evaluation_nest)
 
-        other = self._training.recording.steps[training_name]
-        step = self._evaluation.recording.steps[name]
-        args = tuple(map(either, other.args, step.args))
-        kwargs = {key: either(other.kwargs[key], value) for key, value in step.kwargs.items()}
-        grad = either(other.conditions().grad, step.conditions().grad)
-        self._steps[name] = call_step(step.kind, step.target, args, kwargs, grad=grad)
+        args = tuple(map(merge, training_step.args, step.args))
+        kwargs = {key: merge(training_step.kwargs[key], value) for key, value in step.kwargs.items()}
+        grad = merge(training_step.conditions().grad, step.conditions().grad)
+        self._steps[name] = make_step(step.kind, step.target, args, kwargs, grad=grad)
         self._training.merged[training_name] = self._evaluation.merged[name] = Value(name)
 
-    def _add_for_one(self, side: _Side, name: str) -> None:
+    def _add_call_of_one(self, side: _Side, name: str) -> None:
+        """Add a step for a call that only one mode makes. It is skipped in the other."""
         step = side.recording.steps[name]
-        label, flag = side.recording.origins[name]
+        origin = side.recording.origins[name]
         is_training = side is self._training
-        when = self._choice(name, flag, is_training, not is_training)
-        args, kwargs = self._renamed(side, (step.args, step.kwargs))
-        node = self._new_name(label) if is_training else name
-        self._steps[node] = call_step(step.kind, step.target, args, kwargs, when, step.conditions().grad)
-        self._skipped_by[node] = flag
+        when = self._choice(name, origin.flag, if_training=is_training, otherwise=not is_training)
+        grad = step.conditions().grad
+        args = self._translate(side, step.args)
+        kwargs = self._translate(side, step.kwargs)
+        node = self._take_name(origin.label) if is_training else name
+        self._steps[node] = make_step(step.kind, step.target, args, kwargs, when=when, grad=grad)
+        self._skipped_by[node] = origin.flag
         side.merged[name] = Value(node)
 
-    def _renamed(self, side: _Side, nest: Any) -> Any:
+    def _merge_nests(self, user: str, flag: str, training_nest: Any, evaluation_nest: Any) -> Any:
+        """Return one argument for the node `user`, from the form that it has in each recording."""
+        if_training = self._translate(self._training, training_nest)
+        otherwise = self._translate(self._evaluation, evaluation_nest)
+        return self._choice(user, flag, if_training, otherwise)
+
+    def _translate(self, side: _Side, nest: Any) -> Any:
         """Put the merged nodes in place of a recording's. A tensor gets its step when it is first used."""
 
-        def merged(value: Value) -> Value:
+        def merged_value(value: Value) -> Value:
             step = side.recording.steps[value.node]
-            return self._shared_step(step.target, step) if step.kind == "tensor" else side.merged[value.node]
+            if step.kind == "tensor":
+                return self._add_once(step.target, step)
+            return side.merged[value.node]
 
-        return substitute(nest, merged)
+        return substitute(nest, merged_value)
 
     def _choice(self, user: str, flag: str, if_training: Any, otherwise: Any) -> Any:
         """Return an argument for the node `user` that has one of two values, according to a flag."""
-        if _exactly(if_training) == _exactly(otherwise):
+        if _exact_text(if_training) == _exact_text(otherwise):
             return otherwise
         for node in nodes_in((if_training, otherwise)):
-            flag = self._skipped_by.get(node, flag)  # which is surer than a guess
-        mode = self._flag(flag)
+            # A node that may be skipped has to be chosen by the flag that skips it, whatever the guess was.
+            flag = self._skipped_by.get(node, flag)
+        is_training = self._common_flag() if self._tied else self._own_flag(flag)
         if if_training is True and otherwise is False:
-            return mode
-        choice = Step("function", ops.choose, (mode, if_training, otherwise))
-        return self._shared_step(f"{user}.choice", choice)
-
-    def _flag(self, path: str) -> Value:
-        """Return the node that tells whether a module is in training mode."""
-        if not self._tied:
-            return self._own_flag(path)
-        modes = {each: self._own_flag(each) for each in self._tied}
-        return self._shared_step("common_mode", Step("function", ops.common_mode, (modes,)))
+            return is_training
+        choice = Step("function", ops.choose, (is_training, if_training, otherwise))
+        return self._add_once(f"{user}.choice", choice)
 
     def _own_flag(self, path: str) -> Value:
-        return self._shared_step(f"{path}.training".lstrip("."), Step("training", path))
+        """Return the node that tells whether the module at a path is in training mode."""
+        return self._add_once(join_path(path, "training"), Step("training", path))
 
-    def _shared_step(self, name: str, step: Step) -> Value:
-        """Add a step under this name or a free one like it, unless an equal step is there already."""
-        key = _exactly(step)
-        if key not in self._shared:
-            node = self._new_name(name)
+    def _common_flag(self) -> Value:
+        """Return the node that tells the one mode of the tied modules, and fails if theirs differ."""
+        flags = {path: self._own_flag(path) for path in self._tied}
+        return self._add_once("common_mode", Step("function", ops.common_mode, (flags,)))
+
+    def _add_once(self, label: str, step: Step) -> Value:
+        """Add a step under its label, or a free name like it, unless an equal step is there already."""
+        key = _exact_text(step)
+        if key not in self._added_once:
+            node = self._take_name(label)
             self._steps[node] = step
-            self._shared[key] = Value(node)
-        return self._shared[key]
+            self._added_once[key] = Value(node)
+        return self._added_once[key]
 
-    def _new_name(self, label: str) -> str:
-        name = unused_name(label, self._taken)
-        self._taken.add(name)
+    def _take_name(self, label: str) -> str:
+        name = unused_name(label, self._taken_names)
+        self._taken_names.add(name)
         return name
+
+
+# Checking a merge, or one recording against another.
+
+
+class _Call(NamedTuple):
+    """Describes a call by what it does. Its arguments refer to earlier calls by number, and not by name."""
+
+    target: Any
+    arguments: str
+    grad: bool | None
+
+
+class _Behaviour(NamedTuple):
+    """Describes what some steps do, with the modules in given modes."""
+
+    calls: list[_Call]
+    result: str
+
+
+def do_the_same(one: Wiring | Recording, other: Wiring | Recording, in_training: Container[str]) -> bool:
+    """Tell whether two sets of steps make the same calls and return the same, however their nodes are named.
+
+    `in_training` has the paths of the modules that are in training mode.
+    """
+    return _behaviour(one, in_training) == _behaviour(other, in_training)
+
+
+def _behaviour(wiring: Wiring | Recording, in_training: Container[str]) -> _Behaviour:
+    """Go through the steps as a run would. Decide flags and choices, and only note the other calls."""
+    calls: list[_Call] = []
+    values: dict[str, Any] = {}  # for each node: its value if the modes decide it, or else a token for that
+
+    def resolve(nest: Any) -> Any:
+        return substitute(nest, lambda value: values[value.node])
+
+    for name, step in wiring.steps.items():
+        conditions = step.conditions()
+        if step.is_argument():
+            values[name] = Value(f"input {name}")
+        elif step.kind == "tensor":
+            values[name] = Value(f"tensor {step.target}")
+        elif step.kind == "training":
+            values[name] = step.target in in_training
+        elif step.target is ops.choose:
+            values[name] = ops.choose(*resolve(step.args))
+        elif resolve(conditions.when):
+            values[name] = Value(f"call {len(calls)}")
+            arguments = _exact_text(resolve((step.args, step.kwargs)))
+            calls.append(_Call(step.target, arguments, resolve(conditions.grad)))
+        else:
+            values[name] = None
+    return _Behaviour(calls, _exact_text(resolve(wiring.result)))
+
+
+def _exact_text(nest: Any) -> str:
+    """Return a text to compare arguments by. Unlike `==`, it tells 1 from 1.0, and takes NaN for NaN."""
+    return repr(nest)

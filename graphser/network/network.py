@@ -1,4 +1,4 @@
-"""The Network: a module that is wired, with no class to write."""
+"""The class `Network`: adds nodes to its wiring, and answers questions about it. `running.py` runs it."""
 
 import numbers
 import operator
@@ -10,10 +10,19 @@ from torch import nn
 
 from graphser.errors import GraphserError, suggest
 from graphser.network import ops, running
-from graphser.network.cutting import cut_steps
-from graphser.network.scope import mirror
+from graphser.network.cutting import cut_wiring
+from graphser.network.scope import share_members
 from graphser.network.split import Split
-from graphser.network.steps import Step, Value, items_in, nodes_in, substitute, unused_name
+from graphser.network.steps import (
+    Step,
+    Value,
+    Wiring,
+    called_modules,
+    items_in,
+    nodes_in,
+    substitute,
+    unused_name,
+)
 from graphser.rules import Call, infers
 
 Nodes = Value | str | Sequence["Nodes"] | Mapping[Any, "Nodes"]
@@ -23,7 +32,10 @@ _Member = TypeVar("_Member")
 
 
 class _UnlessTaken:
-    """A method or property that gives way to a layer or tensor of its name, such as a traced `output`."""
+    """Wraps a method or property, so that a layer or tensor of the same name comes first.
+
+    A traced model may well have a layer named `output`, which must stay at `net.output`.
+    """
 
     def __init__(self, member: Any) -> None:
         self.member = member
@@ -32,9 +44,10 @@ class _UnlessTaken:
         self.name = name
 
     def __get__(self, net: nn.Module | None, owner: type | None = None) -> Any:
-        for held in () if net is None else (net._modules, net._parameters, net._buffers):
-            if self.name in held:
-                return held[self.name]
+        if net is not None:
+            for table in (net._modules, net._parameters, net._buffers):
+                if self.name in table:
+                    return table[self.name]
         return self.member.__get__(net, owner)
 
 
@@ -44,10 +57,10 @@ def _unless_taken(member: _Member) -> _Member:
 
 
 class Network(nn.Module):
-    """A module that is wired from named inputs, modules, functions and splits, with no class to write.
+    """Computes what is wired from named inputs, modules, functions and splits, with no class to write.
 
-    Its data flow is stored as data. Made of torch's layers and functions, it loads with no `trust` and
-    none of your source.
+    It is an `nn.Module` whose data flow is stored as data. Made of torch's layers and functions, it loads
+    with no `trust` and none of your source.
 
     A layer that is named like one of these methods, such as `output`, hides it. Then call the method on
     the class: `graphser.Network.output(net, value)`.
@@ -62,6 +75,7 @@ class Network(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
+        # The fields of `Wiring`. Files store them under these names.
         self._steps: dict[str, Step] = {}
         self._result: Any = None
 
@@ -115,12 +129,12 @@ class Network(nn.Module):
             )
         if items_in((args, kwargs), nn.Module):
             raise GraphserError(f"The node {name!r} has a module as an argument. Pass what `add` returned.")
-        args, kwargs = substitute((args, kwargs), lambda tensor: self._hold(name, tensor), torch.Tensor)
+        args, kwargs = substitute((args, kwargs), lambda tensor: self._add_tensor(name, tensor), torch.Tensor)
         if isinstance(operation, nn.Module):
             self.add_module(name, operation)
             self._steps[name] = Step("module", name, args, kwargs)
         else:
-            function = ops.get_item if operation is operator.getitem else operation  # Ours needs no trust.
+            function = ops.get_item if operation is operator.getitem else operation  # ours needs no trust
             self._steps[name] = Step("function", function, args, kwargs)
         return Value(name)
 
@@ -145,7 +159,8 @@ class Network(nn.Module):
             >>> mean, log_variance = net.split("halves", h, 2, dim=1)
         """
         if isinstance(parts, Sequence):
-            count, split = len(parts), Split(torch.split_with_sizes, (list(parts),), {"dim": dim})
+            count = len(parts)
+            split = Split(torch.split_with_sizes, (list(parts),), {"dim": dim})
         else:
             count = int(parts) if isinstance(parts, numbers.Integral) else 0
             split = Split(torch.tensor_split, (count,), {"dim": dim})
@@ -153,7 +168,7 @@ class Network(nn.Module):
             raise GraphserError(
                 f"The split {name!r} needs at least one part, as a whole number or sizes, not {parts!r}."
             )
-        Network.add(self, name, split, value)
+        Network.add(self, name, split, value)  # `self.add` may be a layer
         return tuple(Value(name, index) for index in range(count))
 
     @_unless_taken
@@ -170,7 +185,7 @@ class Network(nn.Module):
         Example:
             >>> net.output({"scores": scores, "features": "pool"})
         """
-        self._result = self._select(values)
+        self._result = self._as_result(values)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the nodes in order. As with any module, call the Network itself, so that its hooks run too.
@@ -191,7 +206,8 @@ class Network(nn.Module):
         """
         if self._result is None:
             raise GraphserError("The Network has no output. Name one with `net.output(value)`.")
-        return running.run(self, self._steps, self._result, running.bind(self._steps, args, kwargs))
+        arguments = running.bind_arguments(self._steps, args, kwargs)
+        return running.run(self, self._steps, self._result, arguments)
 
     @_unless_taken  # type: ignore[prop-decorator]
     @property
@@ -231,8 +247,9 @@ class Network(nn.Module):
         Example:
             >>> features = net.value("conv", images)
         """
-        steps, result = cut_steps(self, self._steps, self._select((node,)))
-        return running.run(self, steps, result, running.bind(self._steps, args, kwargs))
+        wiring = cut_wiring(self, Wiring(self._steps, self._as_result((node,))))
+        arguments = running.bind_arguments(self._steps, args, kwargs)
+        return running.run(self, wiring.steps, wiring.result, arguments)
 
     @_unless_taken
     def cut(self, *nodes: Nodes) -> "Network":
@@ -251,28 +268,32 @@ class Network(nn.Module):
         Example:
             >>> backbone = net.cut("layer3")
         """
+        wiring = cut_wiring(self, Wiring(self._steps, self._as_result(nodes)))
+        called = called_modules(wiring.steps)
+        needed = _paths_needed(wiring.steps)
         part = Network()
-        part._steps, part._result = cut_steps(self, self._steps, self._select(nodes))
-        called = {step.target for step in part._steps.values() if step.kind == "module"}
-        paths = called | {s.target for s in part._steps.values() if s.kind in ("tensor", "training")}
-        kept = {path.rsplit(".", up)[0] for path in paths for up in range(path.count(".") + 1)}
-        mirror(self, part, kept.__contains__, lambda path, _: path in called)
+        part._steps = wiring.steps
+        part._result = wiring.result
+        share_members(self, part, is_whole=lambda path: path in called, is_wanted=lambda path: path in needed)
         return part
 
     def _check_name(self, name: str, is_attribute: bool = False) -> None:
+        """Refuse a name for a new node that is invalid or taken. A layer's becomes an attribute too."""
         if not isinstance(name, str) or not name or "." in name:
             raise GraphserError(f"A node's name is a string with no dot in it, not {name!r}.")
         if name in self._steps or (is_attribute and hasattr(self, name)):
             raise GraphserError(f"The Network already has a node or attribute {name!r}. Choose another name.")
 
     def _check_nodes(self, nest: Any) -> None:
+        """Refuse a nest that refers to a node which this Network lacks."""
         for node in nodes_in(nest):
             if node not in self._steps:
                 raise GraphserError(f"The Network has no node {node!r}. {suggest(node, self._steps)}")
 
-    def _select(self, nodes: tuple[Any, ...]) -> Any:
-        """Turn values and names of nodes into a result."""
-        result = substitute(nodes[0] if len(nodes) == 1 else nodes, Value, str)
+    def _as_result(self, nodes: tuple[Any, ...]) -> Any:
+        """Turn the arguments of `output`, `value` or `cut` into the nest of values to return."""
+        nest = nodes[0] if len(nodes) == 1 else nodes
+        result = substitute(nest, replace=Value, kind=str)
         if not nodes_in(result):
             raise GraphserError(
                 "Give at least one node: its name, or what `input`, `add` or `split` returned."
@@ -280,7 +301,7 @@ class Network(nn.Module):
         self._check_nodes(result)
         return result
 
-    def _hold(self, user: str, tensor: torch.Tensor) -> Value:
+    def _add_tensor(self, user: str, tensor: torch.Tensor) -> Value:
         """Register a tensor that is an argument of a node, so that it trains, moves and is saved."""
         name = unused_name(f"{user}_tensor", {*self._steps, *dir(self)})
         if isinstance(tensor, nn.Parameter):
@@ -289,6 +310,18 @@ class Network(nn.Module):
             self.register_buffer(name, tensor)
         self._steps[name] = Step("tensor", name)
         return Value(name)
+
+
+def _paths_needed(steps: dict[str, Step]) -> set[str]:
+    """Return the paths of the modules and tensors that the steps use, and of all modules above those."""
+    needed = set()
+    for step in steps.values():
+        if step.kind in ("module", "tensor", "training"):
+            path = step.target
+            while path:
+                needed.add(path)
+                path = path.rpartition(".")[0]
+    return needed
 
 
 @infers(Network)

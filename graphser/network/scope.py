@@ -6,11 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from graphser._core import join_path
 from graphser.errors import GraphserError
 
 
 class Scope(nn.Module):
-    """Holds the layers and tensors of a module that was traced through, so that they keep their names."""
+    """Holds the layers and tensors of a module that was traced through, so that they keep their names.
+
+    It computes nothing. It can be indexed, since the module may have been a Sequential or a ModuleDict.
+    """
 
     def __getitem__(self, key: int | str) -> Any:
         return self._modules[key] if isinstance(key, str) else list(self)[key]
@@ -23,9 +27,14 @@ class Scope(nn.Module):
 
 
 def module_at(root: nn.Module, path: str) -> nn.Module:
-    """Unlike `get_submodule`, this reads no attribute: the path may come from a stranger's file."""
+    """Return the module at a path.
+
+    Unlike `get_submodule`, this reads no attribute: the path may come from a stranger's file.
+    """
+    if not path:
+        return root
     module = root
-    for name in path.split(".") if path else ():
+    for name in path.split("."):
         child = module._modules.get(name)
         if child is None:
             raise GraphserError(f"The Network needs the module {path!r}, which it no longer holds.")
@@ -34,6 +43,7 @@ def module_at(root: nn.Module, path: str) -> nn.Module:
 
 
 def tensor_at(root: nn.Module, path: str) -> torch.Tensor | None:
+    """Return the parameter or buffer at a path. Like `module_at`, it reads no attribute."""
     owner, _, name = path.rpartition(".")
     module = module_at(root, owner)
     if name in module._parameters:
@@ -43,26 +53,39 @@ def tensor_at(root: nn.Module, path: str) -> torch.Tensor | None:
     raise GraphserError(f"The Network needs the tensor {path!r}, which it no longer holds.")
 
 
-def mirror(
+def share_members(
     source: nn.Module,
     target: nn.Module,
-    keeps: Callable[[str], bool],
-    whole: Callable[[str, nn.Module], bool],
+    is_whole: Callable[[str], bool],
+    is_wanted: Callable[[str], bool] = lambda path: True,
     prefix: str = "",
 ) -> None:
-    """Give `target` the tensors and children of `source` whose paths it `keeps`.
+    """Give `target` the mode, tensors and children of `source`, under the same paths. Nothing is copied.
 
-    A child is shared if it is taken `whole`, and otherwise stands as a Scope with the same contents.
+    Args:
+        source: The module that has them.
+        target: The module that gets them.
+        is_whole: Tells by its path whether a child is shared as it is. Any other is replaced by a Scope that
+            shares its members in turn.
+        is_wanted: Tells by its path whether `target` gets a tensor or child at all.
+        prefix: The path of `source`.
     """
     target.training = source.training
-    target._parameters.update({k: v for k, v in source._parameters.items() if keeps(prefix + k)})
-    target._buffers.update({k: v for k, v in source._buffers.items() if keeps(prefix + k)})
+    for name, parameter in source._parameters.items():
+        if is_wanted(join_path(prefix, name)):
+            target._parameters[name] = parameter
+    for name, buffer in source._buffers.items():
+        if is_wanted(join_path(prefix, name)):
+            target._buffers[name] = buffer
     target._non_persistent_buffers_set |= source._non_persistent_buffers_set & target._buffers.keys()
+
     for name, child in source._modules.items():
-        if child is None or not keeps(prefix + name):
+        path = join_path(prefix, name)
+        if child is None or not is_wanted(path):
             continue
-        if whole(prefix + name, child):
+        if is_whole(path):
             target._modules[name] = child
         else:
-            scope = target._modules[name] = Scope()
-            mirror(child, scope, keeps, whole, f"{prefix}{name}.")
+            scope = Scope()
+            share_members(child, scope, is_whole, is_wanted, path)
+            target._modules[name] = scope

@@ -1,4 +1,4 @@
-"""The node with several outputs."""
+"""The layer behind `Network.split` and `GraphManager.register_split`: a node with several outputs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,9 @@ class Split(nn.Module):
         source: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.function, self.args, self.kwargs = function, tuple(args), dict(kwargs or {})
+        self.function = function
+        self.args = tuple(args)
+        self.kwargs = dict(kwargs or {})
         self.source = source
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
@@ -28,8 +30,9 @@ class Split(nn.Module):
         return tuple(self.function(*inputs, *self.args, **self.kwargs))
 
     def extra_repr(self) -> str:
-        arguments = [*map(repr, self.args), *(f"{key}={value!r}" for key, value in self.kwargs.items())]
-        return ", ".join([getattr(self.function, "__name__", repr(self.function)), *arguments])
+        name = getattr(self.function, "__name__", repr(self.function))
+        keywords = [f"{key}={value!r}" for key, value in self.kwargs.items()]
+        return ", ".join([name, *map(repr, self.args), *keywords])
 
 
 @infers(Split)

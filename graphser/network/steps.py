@@ -1,4 +1,8 @@
-"""A Network's wiring, as plain data. The names of these classes and their fields are stored in files."""
+"""A Network's wiring, as plain data. Files store `Value`, `Step` and `ConditionalStep`, with their fields.
+
+A *nest* is one item, or tuples, lists, dicts and slices of items at any depth. A step's arguments and a
+Network's result are nests, in which a `Value` stands for what a node computes.
+"""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
@@ -6,10 +10,12 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from graphser.errors import GraphserError
 
+StepKind = Literal["input", "fixed", "module", "function", "tensor", "training"]
+
 
 @dataclass(frozen=True)
 class Value:
-    """The value of the node with this name or, given an index, one of its several outputs."""
+    """Stands for the value of the node with this name or, given an index, for one of its several outputs."""
 
     node: str
     index: int | None = None
@@ -22,15 +28,19 @@ class Value:
 
 
 class Conditions(NamedTuple):
-    """Whether a step runs, and how. Either may be the `Value` of a node that tells."""
+    """Says whether a step runs, and how. Either field may be the `Value` of a node that tells."""
 
     when: Any  # if this is false the step is skipped, and its value is None
-    grad: Any  # the grad mode that it runs in, or None for the caller's
+    grad: Any  # whether it runs with gradients, or None for the caller's grad mode
+
+
+_ALWAYS = Conditions(when=True, grad=None)
+_WITHOUT_GRAD = Conditions(when=True, grad=False)
 
 
 @dataclass(frozen=True)
 class Step:
-    """How one node gets its value. `args` and `kwargs` may hold a `Value` at any depth.
+    """Says how one node gets its value. `args` and `kwargs` may hold a `Value` at any depth.
 
     | kind     | target                                                     |
     |----------|------------------------------------------------------------|
@@ -42,26 +52,32 @@ class Step:
     | training | the path of the module whose `training` flag is the value  |
     """
 
-    kind: Literal["input", "fixed", "module", "function", "tensor", "training"]
+    kind: StepKind
     target: Any = None
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     no_grad: bool = False
 
+    def is_argument(self) -> bool:
+        """Tell whether the node is an argument of `forward`."""
+        return self.kind in ("input", "fixed")
+
+    def is_call(self) -> bool:
+        """Tell whether the node calls a module or a function."""
+        return self.kind in ("module", "function")
+
     def conditions(self) -> Conditions:
+        """Return whether the step runs, and in which grad mode."""
         return _WITHOUT_GRAD if self.no_grad else _ALWAYS
 
     def reads(self) -> list[str]:
+        """List the nodes whose values the step uses, in its arguments and in its conditions."""
         return nodes_in((self.args, self.kwargs, *self.conditions()))
-
-
-_ALWAYS = Conditions(when=True, grad=None)
-_WITHOUT_GRAD = Conditions(when=True, grad=False)
 
 
 @dataclass(frozen=True)
 class ConditionalStep(Step):
-    """A step with `Conditions` of its own.
+    """Adds the fields of `Conditions` to a step.
 
     It is a class apart, since a repository's keys hash the fields of each `Step`.
     """
@@ -73,17 +89,35 @@ class ConditionalStep(Step):
         return Conditions(self.when, self.grad)
 
 
-def call_step(
-    kind: Any, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], when: Any = True, grad: Any = None
+class Wiring(NamedTuple):
+    """Holds all that a Network computes."""
+
+    steps: dict[str, Step]  # by the name of the node, in the order in which they run
+    result: Any  # the nest that `forward` returns
+
+
+def make_step(
+    kind: StepKind,
+    target: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    when: Any = True,
+    grad: Any = None,
 ) -> Step:
-    """Make a step with these `Conditions`: a plain `Step`, if that can express them."""
-    if (when, grad) in (_ALWAYS, _WITHOUT_GRAD):
+    """Make a step with the conditions `when` and `grad`. It is a plain `Step` if that can express them."""
+    if Conditions(when, grad) in (_ALWAYS, _WITHOUT_GRAD):
         return Step(kind, target, args, kwargs, no_grad=grad is False)
     return ConditionalStep(kind, target, args, kwargs, when=when, grad=grad)
 
 
+def called_modules(steps: dict[str, Step]) -> set[str]:
+    """Return the paths of the modules that the steps call."""
+    return {step.target for step in steps.values() if step.kind == "module"}
+
+
 def substitute(nest: Any, replace: Callable[[Any], Any], kind: type = Value) -> Any:
-    """Copy a nest of tuples, lists, dicts and slices, with `replace` applied to each item of one kind."""
+    """Copy a nest, with `replace` applied to each item of the class `kind`."""
     if isinstance(nest, kind):
         return replace(nest)
     if type(nest) is tuple:
@@ -98,18 +132,21 @@ def substitute(nest: Any, replace: Callable[[Any], Any], kind: type = Value) -> 
 
 
 def items_in(nest: Any, kind: type) -> list[Any]:
+    """List the items of the class `kind` in a nest."""
     found: list[Any] = []
     substitute(nest, lambda item: found.append(item), kind)
     return found
 
 
 def nodes_in(nest: Any) -> list[str]:
+    """List the names of the nodes that a nest refers to."""
     return [value.node for value in items_in(nest, Value)]
 
 
 def unused_name(name: str, taken: Container[str]) -> str:
     """Return the name itself if it is free, and otherwise the first free one of name_1, name_2, ..."""
-    candidate, count = name, 0
+    candidate = name
+    count = 0
     while candidate in taken:
         count += 1
         candidate = f"{name}_{count}"

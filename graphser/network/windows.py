@@ -1,4 +1,4 @@
-"""The layers of a dense model that torch.nn lacks."""
+"""The layers that `dense=True` needs and torch.nn lacks. Files store their names and attributes."""
 
 import torch
 from torch import nn
@@ -7,15 +7,18 @@ from graphser.rules import Call, infers
 
 
 class DilatedAvgPool(nn.Module):
-    """Average pooling at stride 1 over positions that lie `dilation` apart."""
+    """Averages, at stride 1, over windows whose positions lie `dilation` apart."""
 
     def __init__(self, kernel_size: tuple[int, ...], dilation: tuple[int, ...], divisor: int) -> None:
         super().__init__()
-        self.kernel_size, self.dilation, self.divisor = kernel_size, dilation, divisor
+        self.kernel_size = kernel_size
+        self.dilation = dilation
+        self.divisor = divisor
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        for dim, (size, gap) in enumerate(zip(self.kernel_size, self.dilation), start=2):
-            x = x.unfold(dim, gap * (size - 1) + 1, 1)[..., ::gap].sum(-1)
+        for dim, (size, dilation) in enumerate(zip(self.kernel_size, self.dilation), start=2):
+            windows = x.unfold(dim, size=dilation * (size - 1) + 1, step=1)
+            x = windows[..., ::dilation].sum(-1)
         return x / self.divisor
 
 

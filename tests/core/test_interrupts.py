@@ -86,7 +86,7 @@ def test_constructors_in_a_load_under_inference_mode():
 
 def test_fold():
     data = graphser.dumps(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
-    files = ("rewrite/fold_watch.py", "utils/_python_dispatch.py", "network/example_runs.py")
+    files = ("rewrite/fold.py", "utils/_python_dispatch.py", "network/example_runs.py")
     assert_no_interrupt_leaves_a_mark(
         lambda: graphser.loads(data, batchnorm="fold", example_inputs=(X,)), files
     )

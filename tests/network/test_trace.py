@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import threading
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -268,6 +269,14 @@ def test_what_cannot_be_traced_is_refused(function, message):
     with pytest.raises(GraphserError, match=message):
         trace(model)
     assert model.training is True and (model.calls, model.history, model.count) == (0, [], 0)
+
+
+def test_state_in_a_deque_is_refused_like_that_in_a_list():
+    model = Model(lambda m, x: m.recent.append(0) or (x if len(m.recent) < 100 else -x))
+    model.recent = deque(maxlen=100)
+    with pytest.raises(GraphserError, match="attribute 'recent'"):
+        trace(model, (X,))
+    assert not model.recent
 
 
 def test_a_hook_that_replaces_a_weight_is_refused():

@@ -64,12 +64,10 @@ def test_a_network_with_a_split_and_unequal_branches():
 class LeNet(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv, self.pool, self.fc, self.side = (
-            nn.Conv2d(2, 3, 3),
-            nn.MaxPool2d(2),
-            nn.Linear(3, 4),
-            nn.Linear(3, 4),
-        )
+        self.conv = nn.Conv2d(2, 3, 3)
+        self.pool = nn.MaxPool2d(2)
+        self.fc = nn.Linear(3, 4)
+        self.side = nn.Linear(3, 4)
 
     def forward(self, x):
         h = F.max_pool2d(F.relu(self.conv(x)), 2)
@@ -80,6 +78,15 @@ class LeNet(nn.Module):
 
 def test_a_traced_model():
     assert_slides(graphser.trace(LeNet()), (13, 12), (16, 17))
+
+
+def test_a_layer_that_replaces_a_function_is_in_the_networks_mode():
+    net = graphser.Network()
+    h = net.add("conv", nn.Conv1d(1, 1, 2), net.input("x"))
+    net.output(net.add("pool", F.max_pool1d, h, 2))
+    for training in (True, False):
+        dense = graphser.rebuild(net.train(training), dense=True)
+        assert {layer.training for layer in dense.modules()} == {training}
 
 
 @pytest.mark.parametrize(

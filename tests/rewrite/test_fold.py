@@ -44,12 +44,10 @@ def test_each_kind_of_layer(layer, norm, shape):
 class Pair(nn.Module):
     def __init__(self, function):
         super().__init__()
-        self.function, self.fc, self.bn, self.other = (
-            function,
-            nn.Linear(4, 4),
-            nn.BatchNorm1d(4),
-            nn.Linear(4, 4),
-        )
+        self.function = function
+        self.fc = nn.Linear(4, 4)
+        self.bn = nn.BatchNorm1d(4)
+        self.other = nn.Linear(4, 4)
 
     def forward(self, x):
         return self.function(self, x)
@@ -78,7 +76,6 @@ def plain(m, x):
     ],
 )
 def test_what_must_not_fold_becomes_const(function, edit, reason):
-
     x, model = torch.randn(4, 4), Pair(function)
     if edit:
         edit(model)
