@@ -2,7 +2,8 @@
 
 The calls of the two are aligned, as a diff aligns lines. A call that both make becomes one step, with a
 *choice* for each argument that differs. Any other call becomes a step that is skipped in the other mode.
-Choices and skipped steps follow a *flag*: a node that reads the `training` of some module. For example:
+Choices and skipped steps follow a *flag*: the `training` of some module, which is named by that module's
+path and read by a node of its own. For example:
 
     training          evaluation       merged
     a = self.a(x)     a = self.a(x)    a = self.a(x)
@@ -117,12 +118,12 @@ class _Merger:
         step = self._evaluation.recording.steps[name]
         flag = self._evaluation.recording.origins[name].flag
 
-        def merge(training_nest: Any, evaluation_nest: Any) -> Any:
+        def merged(training_nest: Any, evaluation_nest: Any) -> Any:
             return self._merge_nests(name, flag, training_nest, evaluation_nest)
 
-        args = tuple(map(merge, training_step.args, step.args))
-        kwargs = {key: merge(training_step.kwargs[key], value) for key, value in step.kwargs.items()}
-        grad = merge(training_step.conditions().grad, step.conditions().grad)
+        args = tuple(map(merged, training_step.args, step.args))
+        kwargs = {key: merged(training_step.kwargs[key], value) for key, value in step.kwargs.items()}
+        grad = merged(training_step.conditions().grad, step.conditions().grad)
         self._steps[name] = make_step(step.kind, step.target, args, kwargs, grad=grad)
         self._training.merged[training_name] = self._evaluation.merged[name] = Value(name)
 
