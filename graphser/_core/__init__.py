@@ -59,6 +59,7 @@ if TYPE_CHECKING:
         modules_in,
         objects_in,
         own_tensors,
+        state_with_slots,
         undoing_member_changes,
     )
     from graphser._core.storage.addresses import (
@@ -144,6 +145,7 @@ _EXPORTS = {
         "modules_in",
         "objects_in",
         "own_tensors",
+        "state_with_slots",
         "undoing_member_changes",
     ],
     "storage.addresses": ["InvalidTargetError", "absolute_location", "beside", "require_valid_path"],
