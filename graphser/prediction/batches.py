@@ -1,10 +1,15 @@
-"""`predict`: run a model over many rows, a batch at a time."""
+"""`predict`: runs a model over many rows, a batch at a time, and joins the results.
+
+`predict` chooses a function that computes the wanted output for one batch. `_run_in_batches` calls that on
+each batch, converts the tensors in its result to arrays, and concatenates them along the axis of the rows.
+Only a GP's samples and covariance go another way: they relate the rows to each other, so all are one batch.
+"""
 
 import contextlib
 import functools
 import numbers
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 import torch
@@ -12,16 +17,47 @@ import torch
 from graphser._core import Undo, interruptible
 from graphser._terminal import progress
 from graphser.errors import GraphserError, suggest
-from graphser.prediction import classes, gaussian_processes
+from graphser.prediction import gaussian_processes
 from graphser.prediction.arrays import Interval, Moments, map_leaves, to_numpy
-from graphser.prediction.feed import Feed, Input, predicting, require_count, require_module
+from graphser.prediction.caches import refresh_gp_caches
+from graphser.prediction.classification import Classifier
 from graphser.prediction.gaussian_processes import Prediction
+from graphser.prediction.inputs import Batcher, Input
+from graphser.prediction.labels import Labels, decode_labels
+from graphser.prediction.running import eval_mode, explains_recursion_error, require_count, require_module
 
 _CLASS_OUTPUTS = ("probabilities", "labels")
-_JOINT_OUTPUTS = ("samples", "covariance")  # they relate the rows to each other, so all go in one batch
+_JOINT_OUTPUTS = ("samples", "covariance")
 _OUTPUTS = ("raw", *_CLASS_OUTPUTS, "interval", *_JOINT_OUTPUTS)
 
-_Run = Callable[[range], tuple[Any, int]]  # gives the result for some rows, and the axis on which they lie
+
+class _BatchResult(NamedTuple):
+    value: Any  # tensors, nested in any way
+    row_axis: int = 0  # a batch of GPs puts its own axes before the rows
+
+
+class _GPOutput(NamedTuple):
+    """What `predict` is asked to give of a GP's distribution."""
+
+    kind: str  # "raw", "interval", "samples" or "covariance"
+    observation_noise: bool
+    level: float
+    sample_count: int
+
+    def of(self, prediction: Prediction) -> Any:
+        """Compute it for one GP. If that has a single output, the result has no axis for outputs."""
+        distribution = prediction.distribution
+        if self.kind == "interval":
+            lower = distribution.quantile((1 - self.level) / 2)
+            upper = distribution.quantile((1 + self.level) / 2)
+            return Interval(prediction.squeezed(lower), prediction.squeezed(upper))
+        if self.kind == "samples":
+            return prediction.squeezed(distribution.samples(self.sample_count))
+        if self.kind == "covariance":
+            covariance = distribution.covariance()
+            return covariance[..., 0, :, 0] if prediction.has_one_output else covariance
+        mean, variance = distribution.moments()
+        return Moments(prediction.squeezed(mean), prediction.squeezed(variance))
 
 
 @overload
@@ -30,7 +66,7 @@ def predict(
     *inputs: Input,
     batch_size: int = 128,
     output: Literal["probabilities", "labels"],
-    labels: classes.Labels | None = None,
+    labels: Labels | None = None,
     observation_noise: bool = False,
     level: float = 0.95,
     number: int = 1,
@@ -44,7 +80,7 @@ def predict(
     *inputs: Input,
     batch_size: int = 128,
     output: str = "raw",
-    labels: classes.Labels | None = None,
+    labels: Labels | None = None,
     observation_noise: bool = False,
     level: float = 0.95,
     number: int = 1,
@@ -53,12 +89,13 @@ def predict(
 
 
 @interruptible
+@explains_recursion_error
 def predict(
     model: torch.nn.Module,
     *inputs: Input,
     batch_size: int = 128,
     output: str = "raw",
-    labels: classes.Labels | None = None,
+    labels: Labels | None = None,
     observation_noise: bool = False,
     level: float = 0.95,
     number: int = 1,
@@ -106,22 +143,25 @@ def predict(
     require_module(model, "predict")
     require_count("batch_size", batch_size)
     _check_options(output, observation_noise, level, number, seed)
-    feed = Feed(model, inputs, "predict")
-    with predicting(model), _seeded(seed, feed.placement.device):
-        if output in _JOINT_OUTPUTS:
-            return _joint_result(model, feed, output, bool(observation_noise), int(number))
+    batcher = Batcher(model, inputs, "predict")
+    with eval_mode(model), _seeded(seed, batcher.placement.device):
+        refresh_gp_caches(model)
         if output in _CLASS_OUTPUTS:
-            classifier = classes.Classifier(model, feed, output, labels)
-            result = _in_batches(lambda rows: (classifier(rows), 0), feed, batch_size)
-            return classes.decode(result, labels) if output == "labels" else result
+            return _classify(model, batcher, batch_size, output, labels)
         if output == "raw" and not observation_noise and not gaussian_processes.needs_posterior(model):
-            return _in_batches(functools.partial(_model_result, model, feed), feed, batch_size)
-        interval_level = float(level) if output == "interval" else None
-        run = functools.partial(_marginal_result, model, feed, bool(observation_noise), interval_level)
-        return _in_batches(run, feed, batch_size)
+            return _run_in_batches(functools.partial(_raw_batch, model, batcher), batcher, batch_size)
+
+        gp_output = _GPOutput(output, bool(observation_noise), float(level), int(number))
+        run_batch = functools.partial(_gp_batch, model, batcher, gp_output)
+        if output not in _JOINT_OUTPUTS:
+            return _run_in_batches(run_batch, batcher, batch_size)
+        if not batcher.row_count:
+            raise GraphserError(f"output={output!r} needs at least one row, and the inputs have none.")
+        return map_leaves(to_numpy, run_batch(range(batcher.row_count)).value)
 
 
 def _check_options(output: str, observation_noise: Any, level: Any, number: Any, seed: Any) -> None:
+    """Refuse an invalid option, and one that would have no effect on this output."""
     if output not in _OUTPUTS:
         raise GraphserError(f"output={output!r} is unknown. {suggest(str(output), _OUTPUTS)}")
     if not isinstance(observation_noise, bool | np.bool_):
@@ -144,102 +184,100 @@ def _check_options(output: str, observation_noise: Any, level: Any, number: Any,
 
 @contextlib.contextmanager
 def _seeded(seed: int | None, device: torch.device | None) -> Iterator[None]:
-    """Draw from this seed meanwhile, and leave the caller's random numbers as they were."""
-    if seed is None:
-        yield
-        return
-    accelerators = [device] if device is not None and device.type != "cpu" else []
+    """Draw from this seed within the block, and leave the caller's random numbers as they were."""
     with Undo() as undo:
-        undo.add(torch.set_rng_state, torch.get_rng_state())
-        torch.default_generator.manual_seed(int(seed))  # `torch.manual_seed` would reset other devices too
-        for accelerator in accelerators:
-            backend = torch.get_device_module(accelerator)
-            undo.add(backend.set_rng_state, backend.get_rng_state(accelerator), accelerator)
-            seeded = torch.Generator(accelerator).manual_seed(int(seed))
-            backend.set_rng_state(seeded.get_state(), accelerator)
+        if seed is not None:
+            undo.add(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(int(seed))  # `torch.manual_seed` would reset all devices
+            if device is not None and device.type != "cpu":
+                backend = torch.get_device_module(device)
+                undo.add(backend.set_rng_state, backend.get_rng_state(device), device)
+                generator = torch.Generator(device).manual_seed(int(seed))
+                backend.set_rng_state(generator.get_state(), device)
         yield
 
 
-def _in_batches(run: _Run, feed: Feed, batch_size: int) -> Any:
-    if not feed.rows and feed.shapeless:
+# What is computed for a batch.
+
+
+def _classify(
+    model: torch.nn.Module, batcher: Batcher, batch_size: int, output: str, labels: Labels | None
+) -> np.ndarray:
+    """Compute the probabilities or the labels of all rows."""
+    classifier = Classifier(model, batcher, labels)
+    compute = classifier.class_numbers if output == "labels" else classifier.probabilities
+    result = _run_in_batches(lambda rows: _BatchResult(compute(rows)), batcher, batch_size)
+    return decode_labels(result, labels) if output == "labels" else result
+
+
+def _raw_batch(model: torch.nn.Module, batcher: Batcher, rows: range) -> _BatchResult:
+    """Compute what the model itself returns for these rows."""
+    result = batcher.call(functools.partial(gaussian_processes.model_output, model), rows)
+    first = result[0] if isinstance(result, list | tuple) and result else result  # of a list of GPs
+    return _BatchResult(result, gaussian_processes.row_axis(first, batcher, rows))
+
+
+def _gp_batch(model: torch.nn.Module, batcher: Batcher, output: _GPOutput, rows: range) -> _BatchResult:
+    """Compute an output of a GP for these rows. A list of GPs gives a list."""
+    predicted = gaussian_processes.predict_rows(model, batcher, rows, output.observation_noise)
+    if isinstance(predicted, Prediction):
+        return _BatchResult(output.of(predicted), predicted.row_axis)
+    return _BatchResult([output.of(prediction) for prediction in predicted], predicted[0].row_axis)
+
+
+# Joining the batches.
+
+
+def _run_in_batches(run_batch: Callable[[range], _BatchResult], batcher: Batcher, batch_size: int) -> Any:
+    """Run all batches, and join their results into one that is nested alike and holds arrays."""
+    if not batcher.row_count and batcher.has_empty_list:
         return np.empty(0)
     parts = []
-    with progress("Predicting", feed.rows) as advance:
-        for rows in feed.batches(batch_size):
-            result, axis = run(rows)
-            parts.append(map_leaves(functools.partial(_by_row, len(rows), axis), result))
+    with progress("Predicting", batcher.row_count) as advance:
+        for rows in batcher.batches(batch_size):
+            result = run_batch(rows)
+            convert = functools.partial(_to_array, row_count=len(rows), row_axis=result.row_axis)
+            parts.append(map_leaves(convert, result.value))
             advance(len(rows))
-    return _joined(parts, axis)
+    return _concatenate(parts, result.row_axis)
 
 
-def _model_result(model: torch.nn.Module, feed: Feed, rows: range) -> tuple[Any, int]:
-    """Give what the model returns. Rows come first, but a batch of GPs puts its own axes before them."""
-    result = feed.call(functools.partial(gaussian_processes.model_output, model), rows)
-    first = next(iter(result), None) if isinstance(result, list | tuple) else result
-    return result, gaussian_processes.row_axis(first, feed, rows)
-
-
-def _marginal_result(
-    model: torch.nn.Module, feed: Feed, noisy: bool, level: float | None, rows: range
-) -> tuple[Any, int]:
-    """Give a GP's interval at this level for each row, or else its mean and variance."""
-
-    def summary(prediction: Prediction) -> Interval | Moments:
-        distribution = prediction.distribution
-        if level is None:
-            return Moments(*map(prediction.squeezed, distribution.moments()))
-        ends = distribution.quantile((1 - level) / 2), distribution.quantile((1 + level) / 2)
-        return Interval(*map(prediction.squeezed, ends))
-
-    found = gaussian_processes.predictions(model, feed, rows, noisy)
-    if isinstance(found, Prediction):
-        return summary(found), found.row_axis
-    return list(map(summary, found)), found[0].row_axis
-
-
-def _joint_result(model: torch.nn.Module, feed: Feed, output: str, noisy: bool, number: int) -> Any:
-    """Give a GP's samples or covariance over all rows."""
-
-    def result(prediction: Prediction) -> np.ndarray:
-        if output == "samples":
-            return to_numpy(prediction.squeezed(prediction.distribution.samples(number)))
-        covariance = prediction.distribution.covariance()
-        return to_numpy(covariance[..., 0, :, 0] if prediction.has_one_output else covariance)
-
-    if not feed.rows:
-        raise GraphserError(f"output={output!r} needs at least one row, and the inputs have none.")
-    found = gaussian_processes.predictions(model, feed, range(feed.rows), noisy)
-    return result(found) if isinstance(found, Prediction) else list(map(result, found))
-
-
-def _by_row(rows: int, axis: int, leaf: Any) -> np.ndarray | None:
+def _to_array(leaf: Any, row_count: int, row_axis: int) -> np.ndarray | None:
+    """Convert a leaf of a batch's result to an array with one row for each of the batch, or else to None."""
     if not isinstance(leaf, torch.Tensor | np.ndarray):
         return None
     array = to_numpy(leaf) if isinstance(leaf, torch.Tensor) else leaf
-    if rows <= 1 and array.shape[axis : axis + 1] != (1,):  # the model squeezed its batch of one
-        array = np.expand_dims(array, axis)
-    if array.shape[axis : axis + 1] != (rows or 1,):
+    rows_run = row_count or 1  # an empty batch was run with one dummy row
+    if rows_run == 1 and not _has_rows(array, 1, row_axis):  # the model squeezed its batch of one
+        array = np.expand_dims(array, row_axis)
+    if not _has_rows(array, rows_run, row_axis):
         raise GraphserError(
-            f"The model turned {rows} rows into a result of shape {array.shape}, so batches cannot be "
+            f"The model turned {row_count} rows into a result of shape {array.shape}, so batches cannot be "
             "joined. Wrap it in a module whose results have one row for each input row."
         )
-    return array if rows else array.take([], axis)
+    return array if row_count else array.take([], row_axis)
 
 
-def _joined(parts: list[Any], axis: int) -> Any:
-    found = []
+def _has_rows(array: np.ndarray, row_count: int, row_axis: int) -> bool:
+    return array.ndim > row_axis and array.shape[row_axis] == row_count
 
-    def join(*arrays: Any) -> np.ndarray | None:
+
+def _concatenate(parts: list[Any], row_axis: int) -> Any:
+    """Concatenate the matching arrays in the results of all batches."""
+    has_arrays = False
+
+    def concatenate_leaves(*arrays: Any) -> np.ndarray | None:
+        nonlocal has_arrays
         if arrays[0] is None:
             return None
-        found.append(np.concatenate(arrays, axis))
-        return found[-1]
+        has_arrays = True
+        return np.concatenate(arrays, row_axis)
 
     remedy = "Wrap it in a module that returns tensors with one row for each input row."
     try:
-        joined = map_leaves(join, *parts)
+        joined = map_leaves(concatenate_leaves, *parts)
     except (ValueError, KeyError) as error:
         raise GraphserError(f"The model's results differ in form from batch to batch. {remedy}") from error
-    if not found:
+    if not has_arrays:
         raise GraphserError(f"The model's result holds no tensor in a list, dict or dataclass. {remedy}")
     return joined

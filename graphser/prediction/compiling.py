@@ -1,126 +1,147 @@
-"""The compiled programs of each instance. They are kept beside it, so that no save or copy meets them."""
+"""Runs an `autoflow(compile=True)` method by replaying a program of its tensor operations.
+
+Programs are kept for each instance and signature: the method, its arguments without the values in their
+tensors, and the global settings. One signature may have several programs, one for each path through the
+method's branches. A call tries these in turn. If none applies, the method is traced, and the new program is
+kept if it reproduces the eager result. A method that cannot be replayed runs eagerly from then on.
+"""
 
 import contextlib
-import warnings
-import weakref
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from graphser.prediction import snapshots
+from graphser._terminal import warn
+from graphser.prediction import caches
 from graphser.prediction.arrays import map_leaves, map_tensors
-from graphser.prediction.tracing import Diverged, Trace
+from graphser.prediction.tracing import Diverged, Program, Trace
 
-_MOST_SIGNATURES = 64  # for one instance; the oldest gives way
-_MOST_PATHS = 4  # through one method's branches; inputs that take yet another run eagerly
-
-
-@dataclass
-class _Cache:
-    snapshot: snapshots.Snapshot | None = None
-    programs: dict[Any, list[Callable[..., Any]]] = field(default_factory=dict)
-    refused: set[Callable[..., Any]] = field(default_factory=set)
+_MAX_SIGNATURES = 64  # for one instance; the oldest is dropped
+_MAX_PROGRAMS = 4  # for one signature; inputs that take yet another path run eagerly
 
 
-_caches: dict[int, _Cache] = {}
+class _Call:
+    """One call of a method, as a function of its tensor arguments alone."""
+
+    def __init__(
+        self, method: Callable[..., Any], instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.method = method
+        self.instance = instance
+        self._positions = range(len(args))
+        self._arguments: dict[Any, Any] = dict(enumerate(args)) | kwargs  # by position or by keyword
+        self._tensors = {key: value for key, value in self._arguments.items() if isinstance(value, Tensor)}
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        """Call the method with these tensors in the places of the given ones."""
+        arguments = self._arguments | dict(zip(self._tensors, tensors))
+        positional = [arguments.pop(position) for position in self._positions]
+        result = self.method(self.instance, *positional, **arguments)
+        # This computes a distribution's mean and variance now, so that a trace includes them.
+        return map_tensors(lambda tensor: tensor, result)
+
+    def inputs(self) -> list[Tensor]:
+        """Return new copies of the tensor arguments, since each run may change its own in place."""
+        return [tensor.clone() for tensor in self._tensors.values()]
+
+    def signature(self) -> tuple[Any, ...]:
+        """Describe all that a program takes for granted about a call, apart from the instance."""
+        arguments = [(key, _describe_argument(value)) for key, value in self._arguments.items()]
+        return self.method, *arguments, _global_settings()
 
 
-def run(method: Callable[..., Any], instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call a method through a program that is compiled for these arguments, if one can be."""
-    given: dict[Any, Any] = dict(enumerate(args)) | kwargs
-    inputs = {key: value for key, value in given.items() if isinstance(value, torch.Tensor)}
+class _Compilation(NamedTuple):
+    """A call's eager result, with a program that reproduces it or else the reason why there is none."""
 
-    def call(*tensors: torch.Tensor) -> Any:
-        named = given | dict(zip(inputs, tensors))
-        positional = [named.pop(index) for index in range(len(args))]
-        return map_tensors(lambda tensor: tensor, method(instance, *positional, **named))
-
-    def fresh() -> list[torch.Tensor]:  # each attempt may change its inputs in place
-        return [tensor.clone() for tensor in inputs.values()]
-
-    cache = _current(instance)
-    described = [(key, _describe(value)) for key, value in given.items()]
-    signature = (method, *described, snapshots.settings())
-    programs = cache.programs.setdefault(signature, [])
-    if len(cache.programs) > _MOST_SIGNATURES:
-        del cache.programs[next(iter(cache.programs))]
-    for program in programs:
-        with contextlib.suppress(Diverged, RuntimeError):  # the method itself may handle or explain an error
-            return program(*fresh())
-    if method in cache.refused or len(programs) >= _MOST_PATHS:
-        result = call(*fresh())
-    else:
-        result, outcome = _compile(instance, call, fresh)
-        if isinstance(outcome, str):
-            cache.refused.add(method)
-            warnings.warn(f"{method.__qualname__} runs eagerly, because {outcome}.", stacklevel=5)
-        else:
-            programs.append(outcome)
-    cache.snapshot = snapshots.Snapshot(instance)
-    return result
+    result: Any
+    program: Program | None = None
+    obstacle: str | None = None
 
 
-def refresh(instance: Any) -> None:
-    """Before an eager call, clear the caches of a GP that has changed since the last one."""
-    if isinstance(instance, torch.nn.Module) and snapshots.have_caches(instance.modules()):
-        cache = _current(instance)
-        cache.snapshot = cache.snapshot or snapshots.Snapshot(instance)
-
-
-def _current(instance: Any) -> _Cache:
-    if id(instance) not in _caches:
-        weakref.finalize(instance, _caches.pop, id(instance), None)
-        _caches[id(instance)] = _Cache()
-    cache = _caches[id(instance)]
-    if cache.snapshot is None or not cache.snapshot.holds(instance):
-        if cache.snapshot is not None:
-            cache.snapshot.drop_outdated_state()
-        cache.snapshot = None
-        cache.programs.clear()
-        cache.refused.clear()
-        snapshots.clear_caches(instance)
-    return cache
-
-
-def _describe(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.shape, value.dtype, value.device
-    return snapshots.tokens(value)
-
-
-def _compile(
-    instance: Any, call: Callable[..., Any], fresh: Callable[[], list[torch.Tensor]]
-) -> tuple[Any, Callable[..., Any] | str]:
-    """Return the eager result, with a program that reproduces it or the reason why there is none."""
-    trace = Trace(call, fresh())  # finds side effects before they can happen twice, and fills caches
-    if trace.obstacle:
-        return trace.result, trace.obstacle
-    expected = call(*fresh())
-    trace = Trace(call, fresh(), fixed=snapshots.watched(instance))
-    if trace.obstacle:  # it may have written into a tensor that was taken for fixed
-        trace = Trace(call, fresh())
-    if trace.obstacle:
-        return expected, trace.obstacle
-    try:
-        program = trace.program()
-        map_leaves(_assert_same, program(*fresh()), expected)
-    except _Opaque as error:
-        return expected, f"it returns a {error}, whose contents cannot be replayed"
-    except Exception:
-        return expected, "its compiled result differs from the eager one (does it draw random numbers?)"
-    return expected, program
-
-
-class _Opaque(Exception):
+class _OpaqueResult(Exception):
     """A result holds an object that is made anew in each call, and is not a known container."""
 
 
-def _assert_same(found: Any, expected: Any) -> None:
-    if isinstance(expected, torch.Tensor):
-        torch.testing.assert_close(found, expected, equal_nan=True)
-    elif found is not expected and not snapshots.is_plain(expected):  # tensors in it would go stale
-        raise _Opaque(type(expected).__name__)
-    elif found != expected:
+def call_compiled(
+    method: Callable[..., Any], instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call a method through a program that is compiled for these arguments, if one can be."""
+    call = _Call(method, instance, args, kwargs)
+    cache = caches.current_cache(instance)
+    programs = cache.programs.setdefault(call.signature(), [])
+    if len(cache.programs) > _MAX_SIGNATURES:
+        oldest = next(iter(cache.programs))
+        del cache.programs[oldest]
+
+    for program in programs:
+        # After an error of an operation the method has to run, since it may handle or explain that.
+        with contextlib.suppress(Diverged, RuntimeError):
+            return program(*call.inputs())
+
+    if method in cache.eager_methods or len(programs) >= _MAX_PROGRAMS:
+        result = call(*call.inputs())
+    else:
+        compilation = _compile(call)
+        result = compilation.result
+        if compilation.program is not None:
+            programs.append(compilation.program)
+        else:
+            cache.eager_methods.add(method)
+            warn(f"{method.__qualname__} runs eagerly, because {compilation.obstacle}.")
+    cache.snapshot = caches.Snapshot(instance)  # only now: the method itself may have set attributes
+    return result
+
+
+def _compile(call: _Call) -> _Compilation:
+    """Trace a call, and check the program against an eager run."""
+    # The first run fills a GP's caches. It is traced so as to find side effects before they happen twice.
+    trace = Trace.record(call, call.inputs())
+    if trace.obstacle:
+        return _Compilation(trace.result, obstacle=trace.obstacle)
+    expected = call(*call.inputs())
+
+    # A change of a watched tensor drops the programs, so what follows from those alone need not be replayed.
+    trace = Trace.record(call, call.inputs(), fixed=caches.watched_tensors(call.instance))
+    if trace.obstacle:  # the method may have written into a tensor that was taken for fixed
+        trace = Trace.record(call, call.inputs())
+    if trace.obstacle:
+        return _Compilation(expected, obstacle=trace.obstacle)
+
+    try:
+        program = trace.to_program()
+        map_leaves(_require_same_leaf, program(*call.inputs()), expected)
+    except _OpaqueResult as error:
+        return _Compilation(expected, obstacle=f"it returns a {error}, whose contents cannot be replayed")
+    except Exception:
+        obstacle = "its compiled result differs from the eager one (does it draw random numbers?)"
+        return _Compilation(expected, obstacle=obstacle)
+    return _Compilation(expected, program)
+
+
+def _require_same_leaf(replayed: Any, expected: Any) -> None:
+    """Raise an error unless a leaf of a program's result equals that of the eager one."""
+    if isinstance(expected, Tensor):
+        torch.testing.assert_close(replayed, expected, equal_nan=True)
+    elif replayed is not expected and type(expected) not in caches.PLAIN_TYPES:
+        raise _OpaqueResult(type(expected).__name__)  # a replay would return it with the old tensors in it
+    elif replayed != expected:
         raise Diverged
+
+
+def _describe_argument(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype, value.device
+    return caches.describe(value)
+
+
+def _global_settings() -> tuple[Any, ...]:
+    """Return the switches of torch and GPyTorch that change what a method computes."""
+    found = [torch.get_default_dtype(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")]
+    if gpytorch_settings := sys.modules.get("gpytorch.settings"):
+        for name in gpytorch_settings.__all__:
+            attributes = vars(getattr(gpytorch_settings, name))  # a setting keeps its value on its class
+            found += [value for value in attributes.values() if type(value) in caches.PLAIN_TYPES]
+    return tuple(found)

@@ -1,4 +1,7 @@
-"""What a GP predicts at some points, in one layout for GPyTorch's distributions and BoTorch's posteriors."""
+"""Defines `Predictive`, the one interface to what a GP predicts, and implements it for GPyTorch.
+
+What a distribution cannot give exactly, it refuses. `botorch_posteriors.py` has the other implementations.
+"""
 
 import abc
 from statistics import NormalDist
@@ -68,17 +71,17 @@ class Gaussian(GaussianMarginals):
     def __init__(self, normal: Any) -> None:
         self.normal = normal
         self.is_multitask = len(normal.event_shape) == 2
-        super().__init__(self.with_output_axis(normal.mean), self.with_output_axis(normal.variance))
+        super().__init__(self._with_output_axis(normal.mean), self._with_output_axis(normal.variance))
 
-    def with_output_axis(self, values: Tensor) -> Tensor:
+    def _with_output_axis(self, values: Tensor) -> Tensor:
         return values if self.is_multitask else values.unsqueeze(-1)
 
     def samples(self, number: int) -> Tensor:
         from gpytorch.settings import fast_computations
 
-        # Beyond 800 points the fast way is a root of low rank, whose samples vary too little.
+        # Beyond 800 points GPyTorch's fast way takes a root of low rank, whose samples vary too little.
         with fast_computations.covar_root_decomposition(False):
-            return self.with_output_axis(self.normal.rsample(torch.Size([number])))
+            return self._with_output_axis(self.normal.rsample(torch.Size([number])))
 
     def covariance(self) -> Tensor:
         *batch, points, outputs = self.shape
@@ -97,9 +100,9 @@ class Observations(Predictive):
         self.likelihood = likelihood
         self._name = type(likelihood).__name__
         # A softmax makes one class of all latent functions. Other likelihoods take each by itself.
-        self._is_elementwise = not hasattr(likelihood, "num_classes")
-        self._has_output_axis = latent.is_multitask and self._is_elementwise
-        self.shape = latent.shape if self._is_elementwise else torch.Size([*latent.shape[:-1], 1])
+        is_softmax = hasattr(likelihood, "num_classes")
+        self._has_output_axis = latent.is_multitask and not is_softmax  # in the likelihood's own values
+        self.shape = torch.Size([*latent.shape[:-1], 1]) if is_softmax else latent.shape
 
     def moments(self) -> Moments:
         from gpytorch.likelihoods import BernoulliLikelihood
@@ -107,38 +110,40 @@ class Observations(Predictive):
         normal = self.latent.normal
         if isinstance(self.likelihood, BernoulliLikelihood):  # which has a closed form
             marginal = self.likelihood(normal)
-            return Moments(self._shaped(marginal.mean), self._shaped(marginal.variance))
+            return Moments(self._with_output_axis(marginal.mean), self._with_output_axis(marginal.variance))
         if not hasattr(self.likelihood, "quadrature"):
             raise GraphserError(f"Observations through a {self._name} have no known mean. {USE_SAMPLES}")
+        # Integrate over the latent function: the mean first, and then the squared deviation from it.
         mean = self.likelihood.quadrature(lambda latent: self.likelihood(latent).mean, normal)
 
         def squared_deviation(latent: Tensor) -> Tensor:
             given = self.likelihood(latent)
             return given.variance + (given.mean - mean).square()
 
-        return Moments(
-            self._shaped(mean), self._shaped(self.likelihood.quadrature(squared_deviation, normal))
-        )
+        variance = self.likelihood.quadrature(squared_deviation, normal)
+        return Moments(self._with_output_axis(mean), self._with_output_axis(variance))
 
     def quantile(self, probability: float) -> Tensor:
         raise GraphserError(f"Observations through a {self._name} have no exact interval. {USE_SAMPLES}")
 
     def samples(self, number: int) -> Tensor:
         latent = self.latent.samples(number)
-        return self._shaped(self.likelihood(latent if self.latent.is_multitask else latent[..., 0]).sample())
+        if not self.latent.is_multitask:
+            latent = latent[..., 0]
+        return self._with_output_axis(self.likelihood(latent).sample())
 
     def covariance(self) -> Tensor:
         raise GraphserError(f"Observations through a {self._name} have no exact covariance. {USE_SAMPLES}")
 
     def log_density(self, values: Tensor) -> Tensor:
         observed = values if self._has_output_axis else values[..., 0]
-        return self._shaped(self.likelihood.log_marginal(observed, self.latent.normal))
+        return self._with_output_axis(self.likelihood.log_marginal(observed, self.latent.normal))
 
-    def _shaped(self, values: Tensor) -> Tensor:
+    def _with_output_axis(self, values: Tensor) -> Tensor:
         return values if self._has_output_axis else values.unsqueeze(-1)
 
 
-def observed(normal: Any, likelihood: Any, inputs: list[Tensor]) -> Predictive:
+def through_likelihood(normal: Any, likelihood: Any, inputs: list[Tensor]) -> Predictive:
     """Give the distribution of observations at these inputs, from that of a GPyTorch model's function."""
     from gpytorch import likelihoods
 
@@ -146,9 +151,10 @@ def observed(normal: Any, likelihood: Any, inputs: list[Tensor]) -> Predictive:
         # Left to itself it adds no noise, or that of the training points if a batch has as many rows.
         warn("The GP has a fixed noise for each training point, and none for new ones. Its mean is used.")
         noise = likelihood.noise.mean(-1, keepdim=True).expand_as(normal.mean)
-        return Gaussian(type(normal)(normal.mean, normal.lazy_covariance_matrix.add_diagonal(noise)))
+        covariance = normal.lazy_covariance_matrix.add_diagonal(noise)
+        return Gaussian(type(normal)(normal.mean, covariance))
     if not isinstance(likelihood, likelihoods._GaussianLikelihoodBase):
         return Observations(Gaussian(normal), likelihood)
     # The noise may depend on the inputs, as a task's does. They are passed as an exact GP passes its own.
-    columns = [each.unsqueeze(-1) if each.ndim == 1 else each for each in inputs]
+    columns = [points.unsqueeze(-1) if points.ndim == 1 else points for points in inputs]
     return Gaussian(likelihood(normal, columns))

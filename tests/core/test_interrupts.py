@@ -94,7 +94,7 @@ def test_fold():
 
 def test_predict():
     model = Net()
-    files = (*UNDO, *TORCH, "prediction/feed.py", "prediction/batches.py", "prediction/heads.py")
+    files = (*UNDO, *TORCH, "prediction/running.py", "prediction/batches.py", "prediction/classification.py")
     assert_no_interrupt_leaves_a_mark(
         lambda: graphser.predict(model, X.numpy(), output="labels", seed=1), files, model
     )

@@ -183,6 +183,39 @@ def test_a_changed_gp_is_never_stale(change):
     np.testing.assert_allclose(eager.eager_mean(X), gp.compute_posterior(X).mean)
 
 
+def test_a_gp_that_holds_nan_is_compiled_once():
+    gp = GP()
+    gp.register_buffer("missing", torch.tensor(float("nan")))
+    gp.compute_posterior(X)
+    CALLS.clear()
+    gp.compute_posterior(X)
+    assert not CALLS
+
+
+def test_a_change_is_noticed_at_any_depth():
+    def innermost(self, x):
+        link = self.chain
+        while link.next:
+            link = link.next
+        return x * link.gain
+
+    model = compiled(innermost)
+    model.chain = last = types.SimpleNamespace(next=None, gain=2.0)
+    for _ in range(2000):
+        model.chain = types.SimpleNamespace(next=model.chain)
+    np.testing.assert_array_equal(model.run(X), X * 2)
+    last.gain = 3.0
+    np.testing.assert_array_equal(model.run(X), X * 3)
+
+
+def test_an_item_that_moves_to_the_outer_dict_is_a_change():
+    model = compiled(lambda self, x: x * len(self.table))
+    model.table = {"inner": {"a": 1, "b": 2}}
+    model.run(X)
+    model.table["b"] = model.table["inner"].pop("b")
+    np.testing.assert_array_equal(model.run(X), X * 2)
+
+
 def test_compiling_at_the_training_inputs():
     gp = GP()
     for x in zoo.X.double().numpy(), X:
@@ -262,8 +295,9 @@ def test_the_first_result_is_checked_against_eager():
 def test_a_side_effect_happens_once():
     model = compiled(lambda self, x: self.norm(x))
     model.norm = nn.BatchNorm1d(2)
-    with pytest.warns(UserWarning, match="changes a tensor"):
+    with pytest.warns(UserWarning, match="changes a tensor") as caught:
         model.run(X)
+    assert caught[0].filename == __file__
     model.run(X)
     assert model.norm.num_batches_tracked == 2
 

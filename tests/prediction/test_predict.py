@@ -86,6 +86,18 @@ def test_eval_mode_without_gradients_and_modes_come_back_even_after_an_error():
     assert model[1].num_batches_tracked == 0
 
 
+@pytest.mark.parametrize("depth", [500, 2000], ids=["too deep to run", "too deep to walk"])
+def test_a_model_too_deep_for_python_names_the_remedy_and_keeps_its_mode(depth):
+    layers = [nn.Linear(3, 1)]
+    for _ in range(depth):
+        layers.append(nn.Sequential(layers[-1]))
+    with pytest.raises(GraphserError, match="nested too deeply.*setrecursionlimit"):
+        predict(layers[-1], X)
+    with pytest.raises(RecursionError, match="nested too deeply"):
+        graphser.evaluate(layers[-1], X, targets=X[:, :1], loss=nn.MSELoss())
+    assert all(layer.training for layer in layers)
+
+
 def test_the_input_is_not_changed_by_a_model_that_works_in_place():
     x = X.copy()
     assert predict(nn.ReLU(inplace=True), x).min() == 0

@@ -1,4 +1,4 @@
-"""`graphser predict FILE INPUT -o OUTPUT`"""
+"""`graphser predict FILE INPUT -o OUTPUT`: its options. `graphser/prediction/command.py` does the work."""
 
 import argparse
 from pathlib import Path
@@ -25,7 +25,7 @@ def add_parser(subparsers: Any) -> None:
     add("--header", action=argparse.BooleanOptionalAction, help="whether a .csv starts with column names")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark of a .csv")
     add("--text", action="store_true", help="the .csv holds text for the encoder, not numbers")
-    add("--batch-size", type=int, default=128, metavar="N")
+    add("--batch-size", type=int, default=128, metavar="N", help="the most rows in one call (default: 128)")
     add("--device", default="cpu", help="where to run (default: cpu)")
     add(
         "--trust", action="append", default=[], metavar="NAME", help="a class or package to trust; repeatable"
@@ -34,6 +34,6 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from graphser.prediction import command
+    from graphser.prediction import command  # only now, since it imports torch
 
     _output.print_data(command.run(args))

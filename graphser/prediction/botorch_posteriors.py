@@ -1,4 +1,4 @@
-"""BoTorch's posteriors as predictive distributions.
+"""Wraps each kind of BoTorch's posteriors as a `Predictive`.
 
 This module imports BoTorch, so it is itself imported only once a BoTorch model is met.
 """
@@ -24,20 +24,21 @@ from graphser.prediction.distributions import (
 )
 
 _MEMBER_AXIS = -3  # of a mixture's values: its members come just before the points and the outputs
-_PROBES = 33  # at how many values an outcome transform is tried, to see that it keeps their order
+_PROBE_COUNT = 33  # at how many values an outcome transform is tried, to see that it keeps their order
 
 
-def predictive_of(model: Any, points: Tensor, noisy: bool) -> Predictive:
+def predictive_of(model: Any, points: Tensor, observation_noise: bool) -> Predictive:
     """Give what a BoTorch model predicts at these points, in the units of the user's data."""
-    if noisy and any(isinstance(module, PairwiseGP) for module in model.modules()):
+    if observation_noise and any(isinstance(module, PairwiseGP) for module in model.modules()):
         raise GraphserError(
             "A PairwiseGP observes comparisons, so its values have no observation noise and no predictive "
             "density. Drop observation_noise, or give evaluate a loss."
         )
-    return _converted(model.posterior(points, observation_noise=noisy), model, points)
+    return _wrap(model.posterior(points, observation_noise=observation_noise), model, points)
 
 
-def _converted(posterior: Any, model: Any, points: Tensor) -> Predictive:
+def _wrap(posterior: Any, model: Any, points: Tensor) -> Predictive:
+    """Choose the wrapper for a posterior. Only `GPyTorchPosterior` itself is taken for a plain Gaussian."""
     if type(posterior) is posteriors.GPyTorchPosterior:
         return Gaussian(posterior.distribution)
     if isinstance(posterior, GaussianMixturePosterior):
@@ -50,7 +51,7 @@ def _converted(posterior: Any, model: Any, points: Tensor) -> Predictive:
         return _Transformed(posterior, model, points)
     if isinstance(posterior, posteriors.PosteriorList):
         members = zip(posterior.posteriors, model.models, strict=True)
-        return _SideBySide([_converted(each, member, points) for each, member in members])
+        return _SideBySide([_wrap(own_posterior, member, points) for own_posterior, member in members])
     if type(posterior) is posteriors.TorchPosterior and hasattr(model, "likelihood"):
         # For a likelihood that is not Gaussian, BoTorch gives a batch of a few random draws.
         latent = model.posterior(points)
@@ -115,29 +116,32 @@ class _Mixture(Predictive):
     def __init__(self, posterior: Any) -> None:
         self.posterior = posterior
         self.members = Gaussian(posterior.distribution)
-        *batch, self._count, points, outputs = self.members.shape
+        *batch, self._member_count, points, outputs = self.members.shape
         self.shape = torch.Size([*batch, points, outputs])
 
     def moments(self) -> Moments:
         means, variances = self.members.moments()
+        within = variances.mean(_MEMBER_AXIS)
         between = means.var(_MEMBER_AXIS, correction=0)
-        return Moments(means.mean(_MEMBER_AXIS), variances.mean(_MEMBER_AXIS) + between)
+        return Moments(means.mean(_MEMBER_AXIS), within + between)
 
     def quantile(self, probability: float) -> Tensor:
         return self.posterior.quantile(self.members.mean.new_tensor(probability))
 
     def samples(self, number: int) -> Tensor:
         from_each = self.members.samples(number).movedim(_MEMBER_AXIS, 1)
-        return from_each[torch.arange(number), torch.randint(self._count, (number,))]
+        chosen_members = torch.randint(self._member_count, (number,))
+        return from_each[torch.arange(number), chosen_members]
 
     def covariance(self) -> Tensor:
         deviations = self.members.mean - self.members.mean.mean(_MEMBER_AXIS, keepdim=True)
-        between = torch.einsum("...mab,...mcd->...abcd", deviations, deviations) / self._count
-        return self.members.covariance().mean(_MEMBER_AXIS - 2) + between
+        between = torch.einsum("...mab,...mcd->...abcd", deviations, deviations) / self._member_count
+        within = self.members.covariance().mean(_MEMBER_AXIS - 2)  # it has points and outputs twice
+        return within + between
 
     def log_density(self, values: Tensor) -> Tensor:
         by_member = self.members.log_density(values.unsqueeze(_MEMBER_AXIS))
-        return by_member.logsumexp(_MEMBER_AXIS) - math.log(self._count)
+        return by_member.logsumexp(_MEMBER_AXIS) - math.log(self._member_count)
 
 
 class _Transformed(Predictive):
@@ -151,7 +155,7 @@ class _Transformed(Predictive):
         while isinstance(posterior, posteriors.TransformedPosterior):
             self._layers.append(posterior)
             posterior = posterior._posterior
-        self.base = _converted(posterior, model, points)
+        self.base = _wrap(posterior, model, points)
         self.shape = self.base.shape
 
     def moments(self) -> Moments:
@@ -164,18 +168,25 @@ class _Transformed(Predictive):
             ) from error
 
     def quantile(self, probability: float) -> Tensor:
-        """A quantile passes through a function that keeps or reverses the order of values."""
-        tail = min(probability, 1 - probability) / 10
-        probes = torch.linspace(tail, 1 - tail, _PROBES, dtype=torch.float64).tolist()
-        steps = self._in_data_units(torch.stack([self.base.quantile(each) for each in probes])).diff(dim=0)
-        rises = (steps >= 0).all(0)
-        if not (rises | (steps <= 0).all(0)).all():
+        """Transform the base's quantile: the same one where the transform rises, else the opposite one."""
+        rises = self._where_transform_rises(tail=min(probability, 1 - probability) / 10)
+        if_rising = self._in_data_units(self.base.quantile(probability))
+        if_falling = self._in_data_units(self.base.quantile(1 - probability))
+        return torch.where(rises, if_rising, if_falling)
+
+    def _where_transform_rises(self, tail: float) -> Tensor:
+        """Tell for each element whether the transform rises between the base's tails. Else it must fall."""
+        probabilities = torch.linspace(tail, 1 - tail, _PROBE_COUNT, dtype=torch.float64).tolist()
+        probes = torch.stack([self.base.quantile(probability) for probability in probabilities])
+        differences = self._in_data_units(probes).diff(dim=0)
+        rises = (differences >= 0).all(0)
+        falls = (differences <= 0).all(0)
+        if not (rises | falls).all():
             raise GraphserError(
                 "The model's outcome transform is undefined or not monotonic over its posterior, so there "
                 f"is no exact interval. {USE_SAMPLES}"
             )
-        if_rising = self._in_data_units(self.base.quantile(probability))
-        return torch.where(rises, if_rising, self._in_data_units(self.base.quantile(1 - probability)))
+        return rises
 
     def samples(self, number: int) -> Tensor:
         return self._in_data_units(self.base.samples(number))
@@ -193,7 +204,8 @@ class _Transformed(Predictive):
         if len(steps) < len(self._layers):
             raise GraphserError("The model transforms its posterior in its own way. Give evaluate a loss.")
         with torch.inference_mode(False), torch.enable_grad():
-            transformed = original = values.expand(self.shape).clone().requires_grad_()
+            original = values.expand(self.shape).clone().requires_grad_()
+            transformed = original
             for step in steps:
                 transformed, _ = step(transformed, X=self._points)
             (slope,) = torch.autograd.grad(transformed.sum(), original)
@@ -206,6 +218,7 @@ class _Transformed(Predictive):
 
 
 def _steps_of(transform: Any) -> list[Any]:
+    """List the single transforms in an outcome transform, in the order in which data passes them."""
     if isinstance(transform, ChainedOutcomeTransform):
         return [step for inner in transform.values() for step in _steps_of(inner)]
     return [] if transform is None else [transform]
@@ -217,8 +230,8 @@ class _SideBySide(Predictive):
     def __init__(self, members: list[Predictive]) -> None:
         self.members = members
         self._widths = [member.shape[-1] for member in members]
-        self._leading = torch.broadcast_shapes(*(member.shape[:-1] for member in members))
-        self.shape = torch.Size([*self._leading, sum(self._widths)])
+        self._leading_shape = torch.broadcast_shapes(*(member.shape[:-1] for member in members))
+        self.shape = torch.Size([*self._leading_shape, sum(self._widths)])
 
     def moments(self) -> Moments:
         means, variances = zip(*(member.moments() for member in self.members))
@@ -232,6 +245,7 @@ class _SideBySide(Predictive):
         return torch.stack([self._joined(draw) for draw in zip(*by_member)])
 
     def covariance(self) -> Tensor:
+        """Put the members' covariances on the diagonal. Between members, all is zero."""
         blocks = [member.covariance() for member in self.members]
         whole = blocks[0].new_zeros(*self.shape, *self.shape[-2:])
         start = 0
@@ -243,7 +257,8 @@ class _SideBySide(Predictive):
 
     def log_density(self, values: Tensor) -> Tensor:
         columns = values.split(self._widths, -1)
-        return self._joined([member.log_density(each) for member, each in zip(self.members, columns)])
+        return self._joined([member.log_density(own) for member, own in zip(self.members, columns)])
 
     def _joined(self, by_member: Any) -> Tensor:
-        return torch.cat([values.expand(*self._leading, -1) for values in by_member], -1)
+        """Concatenate the members' values along the axis of the outputs."""
+        return torch.cat([values.expand(*self._leading_shape, -1) for values in by_member], -1)

@@ -1,4 +1,7 @@
-"""`evaluate`: a model's mean loss over many rows."""
+"""`evaluate`: computes a model's mean loss over many rows, a batch at a time.
+
+Each batch gives its mean loss and a weight, so that the weighted mean is what one large batch would give.
+"""
 
 import functools
 import math
@@ -15,11 +18,15 @@ from graphser._terminal import progress
 from graphser.errors import GraphserError
 from graphser.prediction import gaussian_processes
 from graphser.prediction.arrays import as_array, to_tensor
-from graphser.prediction.feed import Feed, Input, predicting, require_count, require_module
+from graphser.prediction.caches import refresh_gp_caches
 from graphser.prediction.gaussian_processes import NotAGaussianProcess, Prediction
+from graphser.prediction.inputs import Batcher, Input
+from graphser.prediction.running import eval_mode, explains_recursion_error, require_count, require_module
 
 Loss = Callable[[Any, Tensor], Tensor | float]
 """Takes what the model returns for a batch, and that batch's targets."""
+
+_DEFAULT_IGNORE_INDEX = -100  # of torch's cross-entropy
 
 
 class _BatchLoss(NamedTuple):
@@ -28,6 +35,7 @@ class _BatchLoss(NamedTuple):
 
 
 @interruptible
+@explains_recursion_error
 def evaluate(
     model: nn.Module,
     *inputs: Input,
@@ -44,9 +52,9 @@ def evaluate(
         *inputs: Its arguments, as for `predict`.
         targets: The true values, with one row for each sample. Floats take the model's dtype.
         loss: A function of the model's result and the targets of one batch, which returns their mean loss.
-            For a BoTorch model, the result is its posterior. torch's own losses get a GP's mean.
-            The default needs a GP: it is the negative log
-            predictive density of each target by itself, with observation noise, in the data's units.
+            For a BoTorch model, the result is its posterior. torch's own losses get a GP's mean. The default
+            needs a GP: it is the negative log predictive density of each target by itself, with observation
+            noise, in the data's units.
         batch_size: The most rows in one call of the model.
 
     Returns:
@@ -69,75 +77,97 @@ def evaluate(
             f"loss must be a function of the model's result and the targets, not {loss!r}. "
             "Pass one such as torch.nn.MSELoss()."
         )
-    feed = Feed(model, inputs, "evaluate")
-    all_targets = targets if isinstance(targets, Tensor) else as_array(targets, "targets")
-    if not feed.rows or all_targets.shape[:1] != (feed.rows,):
+    batcher = Batcher(model, inputs, "evaluate")
+    all_targets = as_array(targets, "targets")
+    if not batcher.row_count or all_targets.shape[:1] != (batcher.row_count,):
         raise GraphserError(
-            f"evaluate needs at least one row, and a target for each. The inputs have {feed.rows} rows, and "
-            f"targets has the shape {tuple(all_targets.shape)}."
+            "evaluate needs at least one row, and a target for each. The inputs have "
+            f"{batcher.row_count} rows, and targets has the shape {tuple(all_targets.shape)}."
         )
-    batches = []
-    with predicting(model), progress("Evaluating", feed.rows) as advance:
-        for rows in feed.batches(batch_size):
-            true = feed.placement.put(to_tensor(all_targets[rows.start : rows.stop], "targets"))
+    losses = []
+    with eval_mode(model), progress("Evaluating", batcher.row_count) as advance:
+        refresh_gp_caches(model)
+        for rows in batcher.batches(batch_size):
+            batch_targets = to_tensor(all_targets[rows.start : rows.stop], "targets")
+            batch_targets = batcher.placement.move(batch_targets)
             if loss is None:
-                batches.append(_BatchLoss(_negative_log_density(model, feed, rows, true), len(rows)))
+                losses.append(_negative_log_density(model, batcher, rows, batch_targets))
             else:
-                batches.append(_given_loss(loss, model, feed, rows, true))
+                losses.append(_apply_loss(loss, model, batcher, rows, batch_targets))
             advance(len(rows))
-    counted = [batch for batch in batches if batch.weight]  # the mean of an ignored batch is NaN
+    return _weighted_mean(losses)
+
+
+def _weighted_mean(losses: list[_BatchLoss]) -> float:
+    counted = [batch for batch in losses if batch.weight]  # the mean of a wholly ignored batch is NaN
     if not counted:
         raise GraphserError("The loss ignores every target, so it has no mean. Check its ignore_index.")
-    return sum(batch.mean * batch.weight for batch in counted) / sum(batch.weight for batch in counted)
+    total_weight = sum(batch.weight for batch in counted)
+    return sum(batch.mean * batch.weight for batch in counted) / total_weight
 
 
-def _given_loss(loss: Loss, model: nn.Module, feed: Feed, rows: range, targets: Tensor) -> _BatchLoss:
-    output = feed.call(functools.partial(gaussian_processes.model_output, model), rows)
-    targets = _shaped_for(output, model, targets)
-    is_distribution = isinstance(getattr(output, "mean", None), Tensor)
-    if is_distribution and _is_torchs(loss):
+# A loss that the user gives.
+
+
+def _apply_loss(loss: Loss, model: nn.Module, batcher: Batcher, rows: range, targets: Tensor) -> _BatchLoss:
+    """Run the model on one batch, and call the loss on its result."""
+    output = batcher.call(functools.partial(gaussian_processes.model_output, model), rows)
+    targets = _shaped_like_mean(targets, output, model)
+    is_distribution = isinstance(getattr(output, "mean", None), Tensor)  # a tensor's `mean` is a method
+    if is_distribution and _is_from_torch(loss):
         output = output.mean
-    is_class_number = _is_class_loss(loss) and not targets.is_floating_point()
-    value = loss(output, targets.long() if is_class_number else targets)
-    try:
-        mean = torch.as_tensor(value).to("cpu", torch.float64).mean().item()
-    except (TypeError, RuntimeError) as error:
-        raise GraphserError(f"loss returned a {type(value).__name__}. It must return a number.") from error
+    has_class_numbers = _is_cross_entropy(loss) and not targets.is_floating_point()
+    if has_class_numbers:
+        targets = targets.long()
+
+    value = _as_number(loss(output, targets))
     reduction = _option_of(loss, "reduction", "mean")
     if reduction == "sum":
-        return _BatchLoss(mean / len(rows), len(rows))
-    if is_class_number and reduction == "mean":
-        return _BatchLoss(mean, _weight_of_classes(loss, targets))
-    return _BatchLoss(mean, len(rows))
+        return _BatchLoss(value / len(rows), len(rows))
+    if has_class_numbers and reduction == "mean":
+        return _BatchLoss(value, _cross_entropy_weight(loss, targets))
+    return _BatchLoss(value, len(rows))
 
 
-def _shaped_for(output: Any, model: nn.Module, targets: Tensor) -> Tensor:
+def _as_number(value: Any) -> float:
+    """Return what a loss gave as one number: the mean, if it gave several."""
+    try:
+        return torch.as_tensor(value).to("cpu", torch.float64).mean().item()
+    except (TypeError, RuntimeError) as error:
+        raise GraphserError(f"loss returned a {type(value).__name__}. It must return a number.") from error
+
+
+def _shaped_like_mean(targets: Tensor, output: Any, model: nn.Module) -> Tensor:
     """Give a GP's targets the shape of its mean. A column and a vector would broadcast to a matrix."""
     if gaussian_processes.is_botorch_model(model):
         return targets.unsqueeze(-1) if targets.ndim == 1 else targets
-    has_no_output_axis = gaussian_processes.is_normal(output) and len(output.event_shape) == 1
+    has_no_output_axis = gaussian_processes.is_gpytorch_normal(output) and len(output.event_shape) == 1
     if has_no_output_axis and targets.shape == (*output.event_shape, 1):
         return targets.squeeze(-1)
     return targets
 
 
-def _is_torchs(loss: Loss) -> bool:
+def _is_from_torch(loss: Loss) -> bool:
     """Tell whether a loss is one of torch's, which take a tensor and not a distribution."""
-    function = loss.func if isinstance(loss, functools.partial) else loss
-    return str(getattr(function, "__module__", "")).startswith("torch.nn.")
+    return str(getattr(_without_partial(loss), "__module__", "")).startswith("torch.nn.")
 
 
-def _is_class_loss(loss: Loss) -> bool:
-    function = loss.func if isinstance(loss, functools.partial) else loss
+def _is_cross_entropy(loss: Loss) -> bool:
+    """Tell whether a loss is torch's cross-entropy, of logits or of log-probabilities."""
+    function = _without_partial(loss)
     is_module = isinstance(function, nn.CrossEntropyLoss | nn.NLLLoss)
     return is_module or function in (functional.cross_entropy, functional.nll_loss)
 
 
-def _weight_of_classes(loss: Loss, classes: Tensor) -> float:
+def _cross_entropy_weight(loss: Loss, classes: Tensor) -> float:
     """Return what torch's cross-entropy divides by: the weights of the targets that it does not ignore."""
-    kept = classes[classes.long() != _option_of(loss, "ignore_index", -100)].long()
-    weights = _option_of(loss, "weight", None)
-    return len(kept) if weights is None else weights[kept].sum().item()
+    counted = classes[classes != _option_of(loss, "ignore_index", _DEFAULT_IGNORE_INDEX)]
+    class_weights = _option_of(loss, "weight", None)
+    return len(counted) if class_weights is None else class_weights[counted].sum().item()
+
+
+def _without_partial(loss: Loss) -> Callable[..., Any]:
+    return loss.func if isinstance(loss, functools.partial) else loss
 
 
 def _option_of(loss: Loss, name: str, default: Any) -> Any:
@@ -147,22 +177,31 @@ def _option_of(loss: Loss, name: str, default: Any) -> Any:
     return getattr(loss, name, default)
 
 
-def _negative_log_density(model: nn.Module, feed: Feed, rows: range, targets: Tensor) -> float:
-    """Return the mean over these rows and all outputs."""
+# A GP's default loss.
+
+
+def _negative_log_density(model: nn.Module, batcher: Batcher, rows: range, targets: Tensor) -> _BatchLoss:
+    """Compute a GP's negative log predictive density, as the mean over these rows and all outputs."""
     if targets.isnan().any():
         row = rows[int(targets.isnan().nonzero()[0, 0])]
         raise GraphserError(f"The target of row {row} is NaN. Drop the rows with missing values.")
-    targets = targets.to(feed.placement.dtype or torch.get_default_dtype())
+    targets = targets.to(batcher.placement.float_dtype)
     try:
-        found = gaussian_processes.predictions(model, feed, rows, noisy=True)
+        predicted = gaussian_processes.predict_rows(model, batcher, rows, observation_noise=True)
     except NotAGaussianProcess:
         raise GraphserError(
             "Only a GP has a default loss. Pass one for this model, such as loss=torch.nn.MSELoss()."
         ) from None
-    if isinstance(found, Prediction):
-        return -_log_densities(model, found, targets).mean().item()
+    if isinstance(predicted, Prediction):
+        mean = _log_densities(model, predicted, targets).mean().item()
+    else:
+        mean = _mean_log_density_of_list(model, predicted, targets)
+    return _BatchLoss(-mean, len(rows))
 
-    widths = [prediction.distribution.shape[-1] for prediction in found]
+
+def _mean_log_density_of_list(model: nn.Module, predictions: list[Prediction], targets: Tensor) -> float:
+    """Score each GP of a list on its own columns of the targets, and average over all columns."""
+    widths = [prediction.distribution.shape[-1] for prediction in predictions]
     columns = targets.unsqueeze(-1) if targets.ndim == 1 else targets
     if columns.shape[-1] != sum(widths):
         raise GraphserError(
@@ -170,12 +209,13 @@ def _negative_log_density(model: nn.Module, feed: Feed, rows: range, targets: Te
             "Pass one column for each output."
         )
     total = 0.0
-    for prediction, own_columns, width in zip(found, columns.split(widths, -1), widths):
-        total -= _log_densities(model, prediction, own_columns).mean().item() * width
+    for prediction, own_columns, width in zip(predictions, columns.split(widths, -1), widths):
+        total += _log_densities(model, prediction, own_columns).mean().item() * width
     return total / sum(widths)
 
 
 def _log_densities(model: Any, prediction: Prediction, targets: Tensor) -> Tensor:
+    """Return the log density of each target by itself."""
     expected = prediction.distribution.shape[prediction.row_axis :]
     if targets.shape != expected and (*targets.shape, 1) != expected:
         raise GraphserError(
