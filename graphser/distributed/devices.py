@@ -1,4 +1,4 @@
-"""The device of a rank, which has to suit the backend of the default process group."""
+"""Chooses the device of a rank, which has to suit the backend of the default process group."""
 
 import os
 
@@ -15,8 +15,10 @@ def backends() -> dict[str, str]:
 
 def group_device_type() -> str:
     """Return the type of device that the group is made for: "cuda" under NCCL, and "cpu" under gloo."""
-    accelerated = (kind for kind, backend in backends().items() if backend not in _CPU_BACKENDS)
-    return next(filter(_is_accelerator, accelerated), "cpu")
+    for device_type, backend in backends().items():
+        if backend not in _CPU_BACKENDS and _is_accelerator(device_type):
+            return device_type
+    return "cpu"
 
 
 def select_device(device_type: str, in_use: torch.device | None) -> None:

@@ -1,10 +1,12 @@
-"""The collective save: the shards go to a fresh folder, and the graph that lists them is committed last."""
+"""The collective save: writes the shards to a fresh folder, and commits the graph that lists them last.
 
+Until that commit replaces `graph.gser`, in one step, the previous checkpoint stays whole.
+"""
+
+import dataclasses
 import os
 import shutil
-import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,10 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from graphser import api
 from graphser._core import ReplacingWalker, Walker, is_url, join_path, local_path
+from graphser._terminal import warn
 from graphser.distributed import devices, fsdp, shards
-from graphser.distributed.holders import Holders
 from graphser.distributed.ranks import Ranks
+from graphser.distributed.reachable import Reachable
 from graphser.errors import SaveError
 from graphser.graph import Graph
 from graphser.options import Patterns
@@ -54,37 +57,79 @@ def save(
     Example:
         >>> graphser.distributed.save({"model": model, "optimizer": optimizer}, "checkpoint")
     """
-    ranks, sharded = Ranks(SaveError), _Sharded()
-    walker = ReplacingWalker(sharded.placeholder, skip=skip)
-    holders = Holders(obj)
-    if ranks.grouped:
-        devices.select_device(devices.group_device_type(), _device_of_parameters(holders.tensors))
-    for module in holders.modules:
+    ranks = Ranks(SaveError)
+    collector = _DTensorCollector()
+    walker = ReplacingWalker(collector.placeholder_for, skip=skip)
+    reachable = Reachable(obj)
+    if ranks.has_group:
+        devices.select_device(devices.group_device_type(), _accelerator_of_parameters(reachable.tensors))
+    for module in reachable.modules:
         if isinstance(module, FSDPModule):
             module.reshard()  # a forward pass may have left its parameters gathered
-    graph = ranks.each(lambda: walker.walk(obj, metadata))
-    sharded.require_same_on_all(ranks)
-    if not sharded.tensors:
-        ranks.first(lambda: api.save(graph, target, durable=durable, storage_options=storage_options))
+
+    graph = ranks.run_on_all(lambda: walker.walk(obj, metadata))
+    dtensors = collector.dtensors
+    _require_same_on_all_ranks(dtensors, ranks)
+    if not dtensors:
+        ranks.run_on_first(lambda: api.save(graph, target, durable=durable, storage_options=storage_options))
         return
-    folder = ranks.first(lambda: shards.fresh_folder(_checkpoint(target)))
+
+    folder = ranks.run_on_first(lambda: shards.make_fresh_folder(_checkpoint_path(target)))
     try:
-        checksums = shards.write(sharded.writable(), folder, ranks)
+        checksums = shards.write(_as_writable(dtensors), folder, ranks)
     except BaseException:
-        if not ranks.own:
+        if ranks.rank == 0:
             shutil.rmtree(folder, ignore_errors=True)
         raise
-    manifest = {"folder": folder.name, "checksums": checksums, "dims": sharded.dims()}
-    ranks.first(lambda: _commit(graph, manifest | {"units": fsdp.units(walker.objects)}, folder, durable))
+
+    def commit() -> None:
+        dims = {key: _sharded_dim(tensor) for key, tensor in dtensors.items()}
+        manifest = shards.Manifest(folder.name, checksums, dims, fsdp.find_units(walker.objects))
+        api.save(_with_manifest(graph, manifest), folder.parent / shards.GRAPH_FILE, durable=durable)
+        shards.remove_other_folders(kept=folder)
+
+    ranks.run_on_first(commit)
 
 
-def _device_of_parameters(tensors: list[Tensor]) -> torch.device | None:
-    """Return the device of a parameter that lies on an accelerator, if any does."""
-    parameters = (tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter))
-    return next((each.device for each in parameters if each.device.index is not None), None)
+class _DTensorCollector:
+    """Takes the DTensors out of an object while its graph is captured."""
+
+    def __init__(self) -> None:
+        self.dtensors: dict[str, DTensor] = {}  # by key, which is the tensor's path
+
+    def placeholder_for(self, walker: Walker, tensor: Tensor) -> Tensor | None:
+        """Keep a DTensor, and return the placeholder for the graph. Return None for any other tensor."""
+        if not isinstance(tensor, DTensor):
+            return None
+        placeholder = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        if walker.only_held:  # a mere argument of a constructor, whose values are not stored
+            return placeholder
+        key = join_path(walker.owner, *walker.path)
+        while key in self.dtensors:  # two paths can be spelt alike
+            key += "'"
+        if tensor.is_meta:
+            raise SaveError(f"{key} is on the meta device, so it has no values. Initialise the model first.")
+        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            warn(f"The gradient hooks of {key} are not stored. Add them after loading.")
+        self.dtensors[key] = tensor
+        setattr(placeholder, shards.KEY_ATTRIBUTE, key)
+        return placeholder
 
 
-def _checkpoint(target: Any) -> Path:
+def _require_same_on_all_ranks(dtensors: dict[str, DTensor], ranks: Ranks) -> None:
+    """Check that all ranks hold DTensors with the same keys and shapes."""
+    shapes_by_rank = ranks.gather({key: tuple(tensor.shape) for key, tensor in dtensors.items()})
+    for rank, shapes in enumerate(shapes_by_rank):
+        differing = [key for key, _shape in shapes.items() ^ shapes_by_rank[0].items()]
+        if differing:
+            raise SaveError(
+                f"Ranks 0 and {rank} hold different models: they differ in {min(differing)}. "
+                "Pass the same model on every rank; the stages of a pipeline are not supported."
+            )
+
+
+def _checkpoint_path(target: Any) -> Path:
+    """Return the target as an absolute path, having checked that it can be a checkpoint's folder."""
     target = local_path(target)
     if is_url(target) or not isinstance(target, str | os.PathLike):
         raise SaveError(
@@ -100,67 +145,45 @@ def _checkpoint(target: Any) -> Path:
     return path
 
 
-def _commit(graph: Graph, manifest: dict[str, Any], folder: Path, durable: bool) -> None:
-    listed = replace(graph, metadata=graph.metadata | {shards.MANIFEST: manifest})
-    api.save(listed, folder.parent / shards.GRAPH, durable=durable)
-    shards.remove_others(folder)
+def _as_writable(dtensors: dict[str, DTensor]) -> dict[str, Tensor]:
+    """Return the tensors as the writer needs them: summed up, contiguous, and each in memory of its own."""
+    writable: dict[str, Tensor] = {}
+    used_storages = set()
+    for key, tensor in dtensors.items():
+        summed = _with_partial_sums_added(tensor)
+        local = summed.to_local()
+        storage = local.untyped_storage().data_ptr()
+        if storage in used_storages or not local.is_contiguous():
+            copy = local.clone(memory_format=torch.contiguous_format)
+            writable[key] = DTensor(copy, summed._spec, requires_grad=False)
+        else:
+            writable[key] = summed
+        used_storages.add(storage)
+    return writable
 
 
-class _Sharded:
-    """The DTensors that a walk has met, each under its path."""
+def _with_partial_sums_added(tensor: DTensor) -> DTensor:
+    """Detach a tensor, and add up its parts if each rank holds a summand. The writer would not add them."""
+    detached: Any = tensor.detach()
+    placements = tuple(Replicate() if old.is_partial() else old for old in tensor.placements)
+    return detached if placements == tensor.placements else detached.redistribute(placements=placements)
 
-    def __init__(self) -> None:
-        self.tensors: dict[str, DTensor] = {}
 
-    def placeholder(self, walker: Walker, tensor: Tensor) -> Tensor | None:
-        if not isinstance(tensor, DTensor):
-            return None
-        empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        if not walker.only_held:
-            key = join_path(walker.owner, *walker.path)
-            while key in self.tensors:
-                key += "'"
-            if tensor.is_meta:
-                raise SaveError(
-                    f"{key} is on the meta device, so it has no values. Initialise the model first."
-                )
-            if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
-                warnings.warn(
-                    f"The gradient hooks of {key} are not stored. Add them after loading.", stacklevel=2
-                )
-            self.tensors[key] = tensor
-            setattr(empty, shards.TAG, key)
-        return empty
+def _sharded_dim(tensor: DTensor) -> int | None:
+    """Return a dimension along which a tensor is sharded, if there is one."""
+    for placement in tensor.placements:
+        if hasattr(placement, "dim"):
+            return placement.dim
+    return None
 
-    def require_same_on_all(self, ranks: Ranks) -> None:
-        first, *others = ranks.gather({(key, tuple(tensor.shape)) for key, tensor in self.tensors.items()})
-        for rank, other in enumerate(others, 1):
-            if other != first:
-                raise SaveError(
-                    f"Ranks 0 and {rank} hold different models: they differ in {min(first ^ other)[0]}. "
-                    "Pass the same model on every rank; the stages of a pipeline are not supported."
-                )
 
-    def dims(self) -> dict[str, int | None]:
-        """For each tensor, a dimension along which it was sharded."""
-        return {
-            key: next((each.dim for each in tensor.placements if hasattr(each, "dim")), None)
-            for key, tensor in self.tensors.items()
-        }
+def _with_manifest(graph: Graph, manifest: shards.Manifest) -> Graph:
+    return dataclasses.replace(graph, metadata=graph.metadata | {shards.MANIFEST_KEY: manifest._asdict()})
 
-    def writable(self) -> dict[str, Tensor]:
-        """The writer needs contiguous tensors that share no memory, and takes a partial sum as it is."""
-        found: dict[str, Tensor] = {}
-        storages = set()
-        for key, tensor in self.tensors.items():
-            placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
-            values: Any = tensor.detach()
-            if tuple(placements) != tensor.placements:
-                values = values.redistribute(placements=placements)
-            local = values.to_local()
-            if local.untyped_storage().data_ptr() in storages or not local.is_contiguous():
-                own = local.clone(memory_format=torch.contiguous_format)
-                values = DTensor(own, values._spec, requires_grad=False)
-            storages.add(local.untyped_storage().data_ptr())
-            found[key] = values
-        return found
+
+def _accelerator_of_parameters(tensors: list[Tensor]) -> torch.device | None:
+    """Return the device of a parameter that lies on an accelerator, if any does."""
+    for tensor in tensors:
+        if isinstance(tensor, torch.nn.Parameter) and tensor.device.index is not None:
+            return tensor.device
+    return None

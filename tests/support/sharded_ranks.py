@@ -227,6 +227,8 @@ def a_function_shards_otherwise(rank):
         load("model", shard=lambda model: fully_shard(nn.SyncBatchNorm.convert_sync_batchnorm(model)))
     with pytest.raises(graphser.RestoreError, match="shard=False"):
         load("model", batchnorm="fold", example_inputs=(X,))
+    with pytest.raises(graphser.RestoreError, match="Give the checkpoint's folder"):
+        load("model/graph.gser", shard=sharded)
     if rank == 1:  # no collective
         assert type(load("model", shard=False)[2].weight) is nn.Parameter
 
