@@ -61,6 +61,7 @@ if TYPE_CHECKING:
         modules_in,
         objects_in,
         own_tensors,
+        state_with_slots,
         undoing_member_changes,
     )
     from graphser._core.storage.addresses import (
@@ -148,6 +149,7 @@ _EXPORTS = {
         "modules_in",
         "objects_in",
         "own_tensors",
+        "state_with_slots",
         "undoing_member_changes",
     ],
     "storage.addresses": ["InvalidTargetError", "absolute_location", "beside", "require_valid_path"],
