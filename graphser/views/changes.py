@@ -130,7 +130,10 @@ class Comparison:
             if old.cls != new.cls:
                 yield _finding(name, old.cls, new.cls)
         elif old.cls != new.cls or old.origin == new.origin:  # else one call may be spelt in two ways
-            gist = relative_to(name, f"{old_call} -> {new_call}")
+            # With pointers to their own children shortened, equal nodes have equal texts.
+            old_gist = summary.call_text(self.old, old, relative_to=name)
+            new_gist = summary.call_text(self.new, new, relative_to=name)
+            gist = f"{old_gist} -> {new_gist}"
             yield Finding(name, Change(old_call, new_call), gist)
 
     def _parameter_and_buffer_changes(
@@ -247,11 +250,6 @@ class Comparison:
             gap = None if old_tensor.is_meta or new_tensor.is_meta else _gap(old_tensor, new_tensor)
             self._values[key] = _Values(old_tensor.is_meta, new_tensor.is_meta, gap)
         return self._values[key]
-
-
-def relative_to(name: str, text: str) -> str:
-    """Shorten the pointers to a node's own children, so that equal nodes have equal texts."""
-    return text.replace(f"@{name}.", "@")
 
 
 def _finding(path: str, old: str, new: str) -> Finding:

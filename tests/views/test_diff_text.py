@@ -106,12 +106,12 @@ def test_weights_are_unchanged_only_if_all_are(place):
     other = copy.deepcopy(model)
     block = other.block
     other["block"] = nn.Sequential(block)
-    assert text(model, other)[1:] == ["~ block: wrapped in Sequential(@0) as 0, weights unchanged"]
+    assert text(model, other)[1:] == ["~ block: wrapped in Sequential(@.0) as 0, weights unchanged"]
     if place == "replaced":
         block.module = nn.ReLU()
     else:
         (block.shared if place == "shared" else block.listed[0]).bias.data += 1
-    assert text(model, other)[1] == "~ block: wrapped in Sequential(@0) as 0, weights changed"
+    assert text(model, other)[1] == "~ block: wrapped in Sequential(@.0) as 0, weights changed"
 
 
 def test_a_wrapper_of_the_same_class_is_told_by_its_weights():
@@ -213,3 +213,23 @@ def test_a_notebook_shows_names_as_text():
     assert folded == str(found) and whole.splitlines() == found.lines()[1:]
     assert "</pre><script>alert(1)</script>&\\x1b\\n.layers.{0..5}" in folded and other.note in folded
     assert graphser.diff(model, model)._repr_html_() == "<pre>No differences.</pre>"
+
+
+@pytest.mark.parametrize(("old", "new"), [("train", "predict"), ("predict", "const"), ("const", "train")])
+def test_the_mode_of_a_batch_norm_is_one_line(old, new):
+    norm = nn.BatchNorm1d(2, affine=False).eval()
+    before, after = (graphser.rebuild(nn.Sequential(norm).eval(), batchnorm=mode) for mode in (old, new))
+    assert text(before, after)[1:] == [f"~ 0 (batchnorm): {old} -> {new}"]
+    after[0].register_forward_pre_hook(max)
+    assert any("_forward_pre_hooks" in line for line in text(before, after))
+
+
+def test_the_steps_of_an_optimizer_are_listed_once():
+    weight = nn.Parameter(torch.ones(1))
+    weight.grad = torch.ones(1)
+    optimizer = torch.optim.Adam([weight])
+    optimizer.step()
+    before = copy.deepcopy(optimizer)
+    optimizer.state[weight]["step"] += 1
+    changed = [line for line in text([before], [optimizer]) if "1 differ" in line]
+    assert len(changed) == 1 and "state.step" in changed[0]

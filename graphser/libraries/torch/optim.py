@@ -16,7 +16,7 @@ from graphser.rules import Call, Pinned, infers, on_load, on_save, replace_pickl
 
 # Scalars that stay in full precision whatever the parameter's dtype: of most optimizers, NAdam and ASGD.
 _COUNTERS = {"step", "mu_product", "eta", "mu"}
-_PINNED = "_graphser_pinned"
+PINNED_ATTRIBUTE = "_graphser_pinned"
 _STOCK = [cls for cls in vars(torch.optim).values() if isinstance(cls, type) and Optimizer in cls.__mro__[1:]]
 
 # Loaded optimizers whose owner, such as Pyro, decides which parameters they have.
@@ -67,12 +67,12 @@ def pin(state: dict[str, Any], tensors: list[Tensor]) -> None:
     if tensors:
         rest = state.copy()
         state.clear()
-        state.update({_PINNED: tuple(map(Pinned, tensors))} | rest)
+        state.update({PINNED_ATTRIBUTE: tuple(map(Pinned, tensors))} | rest)
 
 
 @on_load(Optimizer, LRScheduler)
 def unpin(owner: object) -> None:
-    vars(owner).pop(_PINNED, None)
+    vars(owner).pop(PINNED_ATTRIBUTE, None)
 
 
 @on_save(Optimizer)

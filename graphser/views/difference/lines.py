@@ -7,13 +7,19 @@ from graphser._terminal import printable
 from graphser.description.nodes import Node, walk
 from graphser.graph import Graph
 from graphser.graph.graph import tensor_info
+from graphser.libraries.torch.optim import PINNED_ATTRIBUTE
 from graphser.views import summary
-from graphser.views.changes import Comparison, Finding, relative_to
+from graphser.views.changes import Change, Comparison, Finding
 from graphser.views.difference.folding import Line, fold
 from graphser.views.difference.hyperparameters import hyperparameter_lines
 from graphser.views.difference.wrappers import Unwrapped, Wrapping
 
 _MOST_UNFOLDED = 10  # lines
+# By attribute, all that the modes of a batch norm put there. See `graphser.transforms.modes`.
+_TEXTS_OF_MODES = {
+    "_forward_pre_hooks": {"(absent)", "[predict]", "[const]"},
+    "reset_running_stats": {"(absent)", "keep"},
+}
 
 
 class Text(NamedTuple):
@@ -43,7 +49,7 @@ def text_of_graphs(findings: Findings, old: Unwrapped, new: Unwrapped) -> Text:
     """Write the differences between two graphs, which were compared without their wrappers."""
     removed = _unmatched_nodes(old, findings)
     added = _unmatched_nodes(new, findings)
-    changes = findings.all()
+    changes = _without_bookkeeping(findings).all()
     tensors = {each.path: each.change for each in changes if each.change.is_tensor}
     hyperparameters = hyperparameter_lines(old.graph, new.graph, tensors)
     lines = [
@@ -73,6 +79,27 @@ def text_of_graphs(findings: Findings, old: Unwrapped, new: Unwrapped) -> Text:
 def text_of_weights(changes: list[Finding], compared: set[str], equal_tensors: int) -> Text:
     """Write the differences between two state dicts."""
     return _text(_change_counts(changes, equal_tensors), _change_lines(changes), compared)
+
+
+def _without_bookkeeping(findings: Findings) -> Findings:
+    """Give a batch norm's mode as one change, and leave out a list that only repeats an optimizer's steps."""
+    old = findings.comparison.old
+    new = findings.comparison.new
+    by_node = {}
+    for name, found in findings.by_node.items():
+        old_mode = summary.batchnorm_mode(old, old.nodes[name]) or "train"
+        new_mode = summary.batchnorm_mode(new, new.nodes[name]) or "train"
+        if old_mode != new_mode:
+            change = Change(old_mode, new_mode)
+            found = [each for each in found if not _is_part_of_mode(each)]
+            found.append(Finding(f"{name} (batchnorm)", change, str(change)))
+        by_node[name] = [each for each in found if not each.path.endswith(PINNED_ATTRIBUTE)]
+    return findings._replace(by_node=by_node)
+
+
+def _is_part_of_mode(finding: Finding) -> bool:
+    texts = _TEXTS_OF_MODES.get(finding.path.rpartition(".")[2], set())
+    return texts.issuperset(finding.gist.split(" -> "))
 
 
 def _text(sentences: list[str], lines: list[Line], compared: set[str]) -> Text:
@@ -143,7 +170,7 @@ def _wrapping_lines(verb: str, wrapped: Unwrapped, bare: Unwrapped, findings: Fi
 
 
 def _call(graph: Graph, name: str) -> str:
-    return relative_to(name, summary.call_text(graph, graph.nodes[name]))
+    return summary.call_text(graph, graph.nodes[name], relative_to=name)
 
 
 def _own_tensors(graph: Graph, name: str) -> dict[str, object]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from graphser._core import loans_of
 from graphser._notebook import text_html
+from graphser.description.value_text import counted
 from graphser.graph import Graph, NodePointer
 from graphser.graph.parts import entries
 from graphser.transfer.stored import Stored
@@ -58,7 +59,7 @@ def _totals_line(graph: Graph) -> Line:
     counts = summary.total_counts(graph)
     nbytes = sum(block.nbytes for block in graph.blocks)
     parameters = f"{counts.parameters:,} parameters ({counts.frozen:,} frozen)"
-    return Line([Span(f"{len(graph.nodes):,} nodes, {parameters}, {nbytes:,} bytes of values")])
+    return Line([Span(f"{counted(len(graph.nodes), 'node')}, {parameters}, {nbytes:,} bytes of values")])
 
 
 def _file_lines(graph: Graph, folds: bool) -> Iterator[Line]:

@@ -8,7 +8,7 @@ it must not touch files or the network, import, compile or unpickle.
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from graphser._core.registry import dotted_name
@@ -21,10 +21,12 @@ TRUSTED_NAMES = frozenset(_ENTRIES.split()) - {"call"}
 CALLABLE_NAMES = frozenset(line.split()[0] for line in _ENTRIES.splitlines() if line.endswith(" call"))
 
 
-@functools.lru_cache(maxsize=4096)
-def is_stock_class(cls: type) -> bool:
+def _is_stock_class(cls: type) -> bool:
     """Tell whether a class is in the default table."""
     return dotted_name(cls) in TRUSTED_NAMES
+
+
+is_stock_class: Callable[[type], bool] = functools.lru_cache(maxsize=4096)(_is_stock_class)
 
 
 def untrusted(names: Iterable[str], called: Iterable[str]) -> list[str]:
