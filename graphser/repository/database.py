@@ -1,4 +1,8 @@
-"""One SQLite connection that threads can share and that survives a fork, with errors in our terms."""
+"""Holds one SQLite connection that threads can share and that survives a fork.
+
+All access goes through `rows`, `reading` and `writing`. Each takes the connection's lock, waits while another
+process has the file locked, and turns SQLite's errors into graphser's.
+"""
 
 import contextlib
 import os
@@ -16,31 +20,37 @@ from graphser.repository import schema
 
 T = TypeVar("T")
 
-_PATIENCE = 600  # seconds to wait for another writer
+_LONGEST_WAIT = 600  # seconds, for another writer
 # Our statements are valid and break no constraint, so with these codes the file is at fault.
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG)
-_open: weakref.WeakSet["Database"] = weakref.WeakSet()
-_paused: list["Database"] = []
-_forking = threading.RLock()
+
+_databases: weakref.WeakSet["Database"] = weakref.WeakSet()  # all of this process, for a fork to disconnect
+_databases_lock = threading.RLock()
+_locked_for_fork: list["Database"] = []
 
 
 class Database:
+    """The connection to one repository's file. A fork closes it, and its next use opens it again."""
+
     def __init__(self, path: Path, readonly: bool, create: bool) -> None:
-        self.path, self.readonly = path, readonly
+        self.path = path
+        self.readonly = readonly
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         self._closed = False
-        self._matching: dict[str, bool] = {}
+        self._opened_with_second_indexes = False
+        self._integrity_by_table: dict[str, bool] = {}
         if not os.path.exists(path) and not create:
             raise FormatError(f"There is no repository at {path}. Check the path.")
         if os.path.isdir(path) or not os.path.isdir(path.parent):
             raise FormatError(f"{path} is a folder, or lies in none. Name a file in a folder that exists.")
-        with _forking:
-            _open.add(self)
-        with self._lock, self._translated(FormatError):
-            self._connection = _patiently(lambda: self._connect(create))
+        with _databases_lock:
+            _databases.add(self)
+        with self._lock, self._translating_errors(FormatError):
+            self._connection = _retry_while_locked(lambda: self._connect(create))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the way to open the file, which must then exist."""
         return Database, (self.path, self.readonly, False)
 
     def __del__(self) -> None:
@@ -48,25 +58,30 @@ class Database:
             self._disconnect()
 
     def rows(self, query: str, *parameters: Any) -> list[Any]:
-        with self._lock, self._translated(FormatError):
-            return _patiently(lambda: self._connected().execute(query, parameters).fetchall())
+        """Run a query, and return all its rows."""
+        with self._lock, self._translating_errors(FormatError):
+            return _retry_while_locked(lambda: self._connected().execute(query, parameters).fetchall())
 
     def has_second_indexes(self) -> bool:
+        """Tell whether the file has the indexes that release 1 lacked."""
+        if self._opened_with_second_indexes:
+            return True
+        # This answer cannot be kept: any process may add them, and a write that fails takes them back.
         with self.reading() as connection:
             return schema.has_second_indexes(connection)
 
-    def matches_its_indexes(self, table: str) -> bool:
+    def passes_integrity_check(self, table: str) -> bool:
         """Tell whether SQLite finds a table and its indexes whole. It reads them all, the first time only."""
-        if table not in self._matching:
-            self._matching[table] = self.rows(f"PRAGMA integrity_check({table})") == [("ok",)]
-        return self._matching[table]
+        if table not in self._integrity_by_table:
+            self._integrity_by_table[table] = self.rows(f"PRAGMA integrity_check({table})") == [("ok",)]
+        return self._integrity_by_table[table]
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
         """Yield the connection within one transaction, so that all queries see the same state of the file."""
-        with self._lock, self._translated(FormatError):
-            connection = _patiently(self._connected)
-            if connection.in_transaction:
+        with self._lock, self._translating_errors(FormatError):
+            connection = _retry_while_locked(self._connected)
+            if connection.in_transaction:  # this thread's own, since it holds the lock
                 yield connection
                 return
             with connection:
@@ -79,17 +94,20 @@ class Database:
         """Yield the connection within one transaction, which is on the disk when the block ends."""
         if self.readonly:
             raise SaveError(f"{self.path} was opened with readonly=True. Open it without, to change it.")
-        with self._lock, self._translated(SaveError), _patiently(self._connected) as connection:
-            _patiently(lambda: connection.execute("BEGIN IMMEDIATE"))
-            schema.upgrade(connection)
-            yield connection
+        with self._lock, self._translating_errors(SaveError):
+            connection = _retry_while_locked(self._connected)
+            with connection:
+                _retry_while_locked(lambda: connection.execute("BEGIN IMMEDIATE"))
+                schema.upgrade(connection)
+                yield connection
 
-    def shrink(self) -> None:
+    def empty_log(self) -> None:
         """Empty the write-ahead log into the file. If others are busy with it, that happens later."""
-        with self._lock, self._translated(SaveError), contextlib.suppress(sqlite3.OperationalError):
+        with self._lock, self._translating_errors(SaveError), contextlib.suppress(sqlite3.OperationalError):
             self._connected().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     def close(self) -> None:
+        """Close the connection for good."""
         with self._lock:
             self._closed = True
             self._disconnect()
@@ -100,6 +118,7 @@ class Database:
             self._connection = None
 
     def _connected(self) -> sqlite3.Connection:
+        """Return the connection, which after a fork is opened anew."""
         if self._closed:
             raise GraphserError(f"The repository {self.path} has been closed. Open it again.")
         if self._connection is None:
@@ -107,15 +126,8 @@ class Database:
         return self._connection
 
     def _connect(self, create: bool) -> sqlite3.Connection:
-        # Readers use "rw" too, which SQLite lowers by itself if it must: "ro" leaves -wal and -shm behind.
-        mode = "mode=rwc" if create else "mode=rw"
-        if (
-            self.readonly
-            and not os.access(self.path.parent, os.W_OK)
-            and not Path(f"{self.path}-wal").exists()
-        ):
-            mode = "mode=ro&immutable=1"  # the only way to read where no -shm file can be made
-        uri = f"{file_uri(self.path)}?{mode}"
+        """Open the file and check that it is a repository. With `create`, make an empty file one."""
+        uri = f"{file_uri(self.path)}?{self._uri_query(create)}"
         connection = sqlite3.connect(
             uri, timeout=0.2, isolation_level=None, check_same_thread=False, uri=True
         )
@@ -130,17 +142,28 @@ class Database:
                 if not create:
                     raise FormatError(f"{self.path} is empty, not a repository. Check the path.")
                 schema.create(connection, self.path)
+            self._opened_with_second_indexes = schema.has_second_indexes(connection)
         except BaseException:
             connection.close()
             raise
         return connection
 
+    def _uri_query(self, create: bool) -> str:
+        """Return the part of the URI that says in which mode to open the file."""
+        if self.readonly and not os.access(self.path.parent, os.W_OK):
+            has_log = Path(f"{self.path}-wal").exists()
+            if not has_log:
+                return "mode=ro&immutable=1"  # the only way to read where no -shm file can be made
+        # Readers use "rw" too, which SQLite lowers by itself if it must: "ro" leaves -wal and -shm behind.
+        return "mode=rwc" if create else "mode=rw"
+
     @contextlib.contextmanager
-    def _translated(self, kind: type[GraphserError]) -> Iterator[None]:
+    def _translating_errors(self, kind: type[GraphserError]) -> Iterator[None]:
+        """Raise a `FormatError` for an error of SQLite's that the file is to blame for, and else `kind`."""
         try:
             yield
         except (sqlite3.Error, UnicodeDecodeError) as error:  # SQLite's message may quote damaged text
-            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+            code = _primary_code(error)
             if code == sqlite3.SQLITE_NOTADB:
                 remedy = "Open one model's file with graphser.load."
                 raise FormatError(f"{self.path} is not a repository. {remedy}") from error
@@ -158,34 +181,36 @@ def file_uri(path: PurePath) -> str:
     return "file:" + urllib.parse.quote(os.fsencode(path), safe="")
 
 
-def _patiently(action: Callable[[], T]) -> T:
-    """Retry while the file is locked. SQLite's own waiting ignores Ctrl-C, and skips some locks."""
-    deadline = time.monotonic() + _PATIENCE
+def _primary_code(error: Exception) -> int:
+    """Return SQLite's result code without its extension. An error with none comes from undecodable text."""
+    return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+
+
+def _retry_while_locked(action: Callable[[], T]) -> T:
+    """Repeat an action until the file is free. SQLite's own waiting ignores Ctrl-C, and skips some locks."""
+    deadline = time.monotonic() + _LONGEST_WAIT
     while True:
         try:
             return action()
         except sqlite3.OperationalError as error:
-            if (
-                getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_BUSY
-                or time.monotonic() > deadline
-            ):
+            if _primary_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                 raise
             time.sleep(0.005)
 
 
 def _before_fork() -> None:
-    """A child that inherited a connection would believe that it holds the parent's file locks."""
-    _forking.acquire()
-    for database in list(_open):
+    """Close every connection. A child that inherited one would believe that it holds the parent's locks."""
+    _databases_lock.acquire()
+    for database in list(_databases):
         database._lock.acquire()
-        _paused.append(database)
+        _locked_for_fork.append(database)
         database._disconnect()
 
 
 def _after_fork() -> None:
-    while _paused:
-        _paused.pop()._lock.release()
-    _forking.release()
+    while _locked_for_fork:
+        _locked_for_fork.pop()._lock.release()
+    _databases_lock.release()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,4 +1,14 @@
-"""Write, read, list and remove the versions of a key."""
+"""Writes, reads and deletes entries. An entry is one version of one key, and lies in these tables:
+
+| table | what it holds of an entry |
+|---|---|
+| `entries` | its key, its version, and a summary with all that a listing needs |
+| `graphs` | its graph and its block list, which only a load reads |
+| `labels` | what `find` looks up: its tags and classes |
+| `uses` | which chunks hold its tensors; see chunks.py |
+
+The first two have a checksum each. It covers the key and the version too, so no row can pass for another.
+"""
 
 import dataclasses
 import datetime
@@ -6,7 +16,7 @@ import json
 import sqlite3
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import xxhash
@@ -16,12 +26,25 @@ from graphser.description.processes import graph_formula
 from graphser.errors import GraphserError, MissingKey
 from graphser.graph import Graph
 from graphser.repository import catalog, chunks
+from graphser.repository.catalog import KERNEL, LabelKind
 from graphser.repository.database import Database
+
+_EMPTY_BLOCK_LIST = msgpack.packb([])
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One version of a key. A repository takes it in place of the key, and then gives just this version."""
+    """One version of a key. A repository takes it in place of the key, and then gives just this version.
+
+    Attributes:
+        key: The key.
+        version: The number of the version, from 1.
+        created: When it was stored, in UTC.
+        tags: Its tags, sorted.
+        metadata: Its metadata.
+        nbytes: The size of its tensors.
+        formula: The formula of its kernels. It is empty if there are none, or if release 1 stored it.
+    """
 
     key: str
     version: int
@@ -29,20 +52,65 @@ class Entry:
     tags: tuple[str, ...] = dataclasses.field(compare=False)
     metadata: dict[Any, Any] = dataclasses.field(compare=False)
     nbytes: int = dataclasses.field(compare=False, repr=False)
-    formula: str = dataclasses.field(default="", compare=False, repr=False)  # of its kernels, if it has any
+    formula: str = dataclasses.field(default="", compare=False, repr=False)
     _path: Path | None = dataclasses.field(default=None, compare=False, repr=False)  # of its repository
 
     def _read_graph(self) -> Graph:
         """Read this version, for `load_into`. It opens the file anew, so the repository may be closed."""
         if self._path is None:
             raise GraphserError("This entry belongs to no repository. Get one from versions or find.")
-        return read(Database(self._path, readonly=True, create=False), self.key, self.version)
+        return read_graph(Database(self._path, readonly=True, create=False), self.key, self.version)
+
+
+class _Summary(NamedTuple):
+    """What a listing reads of an entry, beside its key and version. Files store the fields in this order."""
+
+    created: float
+    tags: list[str]
+    nbytes: int
+    bare_graph: bytes  # packed; see `_bare_graph`
+
+
+class StoredGraph(NamedTuple):
+    """A graph as a repository holds it."""
+
+    packed: bytes
+    source: chunks.StoredBlocks
+
+
+# Writing.
 
 
 def write(database: Database, key: str, graph: Graph, tags: list[str]) -> None:
-    # The metadata goes in an otherwise empty graph, so that a search reads no more than it needs.
-    # The formula is that graph's root: there the checksum covers it, and the schema stays as it is.
-    bare = dataclasses.replace(
+    """Store a graph as the next version of a key, in one transaction."""
+    nbytes = sum(block.nbytes for block in graph.blocks)
+    summary = msgpack.packb(_Summary(time.time(), tags, nbytes, pack_graph(_bare_graph(graph))))
+    packed = pack_graph(graph)
+    labels = _labels(graph, tags)
+    with database.writing() as connection:
+        version = (catalog.newest_version(database, key) or 0) + 1
+        entry_id = connection.execute(
+            "INSERT INTO entries VALUES (NULL, ?, ?, ?, ?)",
+            (key, version, summary, _checksum(key, version, summary)),
+        ).lastrowid
+        assert entry_id is not None
+        block_list = chunks.store_blocks(connection, entry_id, graph)
+        connection.execute(
+            "INSERT INTO graphs VALUES (?, ?, ?, ?)",
+            (entry_id, packed, block_list, _checksum(key, version, packed, block_list)),
+        )
+        label_rows = [(entry_id, kind, name) for kind, name in labels]
+        connection.executemany("INSERT INTO labels VALUES (?, ?, ?)", label_rows)
+    if chunks.has_chunks(graph):  # or the log would stay as large as the model
+        database.empty_log()
+
+
+def _bare_graph(graph: Graph) -> Graph:
+    """Return a graph with only the metadata and the formula, so that a search reads no more than it needs.
+
+    The formula is its root: there the checksum covers it, and the schema stays that of release 1.
+    """
+    return dataclasses.replace(
         graph,
         nodes={},
         root=graph_formula(graph),
@@ -53,34 +121,28 @@ def write(database: Database, key: str, graph: Graph, tags: list[str]) -> None:
         fingerprints={},
         state_dicts={},
     )
-    summary = msgpack.packb(
-        [time.time(), tags, sum(block.nbytes for block in graph.blocks), pack_graph(bare)]
-    )
-    packed = pack_graph(graph)
-    labels = {("tag", tag) for tag in tags}
-    labels |= {("class", str(node.cls)) for node in graph.nodes.values() if node.held}
-    if "" in graph.nodes and "active_dims" in graph.nodes[""].buffers:  # as every GPyTorch kernel has
-        labels.add(("root", "kernel"))
-    with database.writing() as connection:
-        version = (catalog.newest_version(database, key) or 0) + 1
-        row = (key, version, summary, _checksum(key, version, summary))
-        entry = connection.execute("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?)", row).lastrowid or 0
-        blocks = chunks.store(connection, entry, graph)
-        content = (entry, packed, blocks, _checksum(key, version, packed, blocks))
-        connection.execute("INSERT INTO graphs VALUES (?, ?, ?, ?)", content)
-        connection.executemany("INSERT INTO labels VALUES (?, ?, ?)", [(entry, *label) for label in labels])
-    if chunks.has_chunks(graph):
-        database.shrink()
 
 
-def read(database: Database, key: str, version: int | None) -> Graph:
+def _labels(graph: Graph, tags: list[str]) -> set[tuple[LabelKind, str]]:
+    labels = {(LabelKind.TAG, tag) for tag in tags}
+    labels |= {(LabelKind.CLASS, str(node.cls)) for node in graph.nodes.values() if node.held}
+    root = graph.nodes.get("")
+    if root is not None and "active_dims" in root.buffers:  # as every GPyTorch kernel has
+        labels.add((LabelKind.ROOT, KERNEL))
+    return labels
+
+
+# Reading.
+
+
+def read_graph(database: Database, key: str, version: int | None) -> Graph:
     """Return the graph of a version, by default the newest. Its tensors are read when they are wanted."""
-    packed, stored = read_stored(database, key, version)
-    return unpack_graph(packed, stored.blocks, stored)
+    stored = read_stored_graph(database, key, version)
+    return unpack_graph(stored.packed, stored.source.blocks, stored.source)
 
 
-def read_stored(database: Database, key: str, version: int | None) -> tuple[bytes, chunks.Stored]:
-    """Return the packed graph of a version, and its blocks."""
+def read_stored_graph(database: Database, key: str, version: int | None) -> StoredGraph:
+    """Read a version, by default the newest, and check its checksum."""
     query = (
         "SELECT graph, blocks, graphs.checksum FROM entries LEFT JOIN graphs ON entry = id "
         "WHERE key = ? AND version = ?"
@@ -90,22 +152,24 @@ def read_stored(database: Database, key: str, version: int | None) -> tuple[byte
             version = catalog.newest_version(database, key)
         rows = database.rows(query, key, version)  # needs no second answer: the checksum covers both
         if version is None or not rows:
-            raise missing(database, key, version)
-    packed, blocks, checksum = rows[0]
-    if _checksum(key, version, packed, blocks) != checksum:
-        raise chunks.damaged(database, key, version, "its graph does not match its checksum")
-    return packed, chunks.Stored(database, key, version, blocks)
+            raise _not_found_error(database, key, version)
+    packed, block_list, checksum = rows[0]
+    if _checksum(key, version, packed, block_list) != checksum:
+        raise chunks.damage_error(database, key, version, "its graph does not match its checksum")
+    return StoredGraph(packed, chunks.StoredBlocks(database, key, version, block_list))
 
 
-def of_key(database: Database, key: str) -> list[Entry]:
+def read_versions(database: Database, key: str) -> list[Entry]:
+    """Return the entries of a key, oldest first."""
     with database.reading():
-        if ids := catalog.ids_of(database, key):
-            return listed(database, ids)
-        raise missing(database, key, None)
+        ids = catalog.ids_of(database, key)
+        if not ids:
+            raise _not_found_error(database, key, None)
+        return read_entries(database, ids)
 
 
-def listed(database: Database, ids: list[int]) -> list[Entry]:
-    """Return the entries with these ids, which the catalog gave, oldest first, in the same transaction."""
+def read_entries(database: Database, ids: list[int]) -> list[Entry]:
+    """Return the entries with these ascending ids, which the catalog gave in the same transaction."""
     # No checksum covers a row's id, so the index must lead from its key and version to the same one.
     query = (
         "SELECT id, key, version, summary, checksum FROM entries AS found "
@@ -113,45 +177,37 @@ def listed(database: Database, ids: list[int]) -> list[Entry]:
         "AND id = (SELECT id FROM entries WHERE key = found.key AND version = found.version) ORDER BY id"
     )
     rows = database.rows(query, json.dumps(ids))
-    if [row[0] for row in rows] != ids:
-        raise catalog.contradiction(database)
-    found, nothing = [], chunks.Stored(database, "", 0, msgpack.packb([]))
+    if [entry_id for entry_id, *_ in rows] != ids:
+        raise catalog.disagreement_error(database)
+    found = []
     for _, key, version, summary, checksum in rows:
         if _checksum(key, version, summary) != checksum:
-            raise chunks.damaged(database, key, version, "its tags and metadata do not match their checksum")
-        created, tags, nbytes, bare = msgpack.unpackb(summary)
-        moment = datetime.datetime.fromtimestamp(created, datetime.UTC)
-        graph = unpack_graph(bare, [], nothing)
-        formula = graph.root or ""  # an earlier release stored None
-        found.append(Entry(key, version, moment, tuple(tags), graph.metadata, nbytes, formula, database.path))
+            cause = "its tags and metadata do not match their checksum"
+            raise chunks.damage_error(database, key, version, cause)
+        found.append(_make_entry(database, key, version, _Summary(*msgpack.unpackb(summary))))
     return found
 
 
-def remove(database: Database, key: str, version: int | None) -> None:
-    with database.writing() as connection:
-        if not (ids := catalog.ids_of(database, key, version)):
-            raise missing(database, key, version)
-        _delete(database, connection, ids)
-    database.shrink()
+def _make_entry(database: Database, key: str, version: int, summary: _Summary) -> Entry:
+    no_blocks = chunks.StoredBlocks(database, key, version, _EMPTY_BLOCK_LIST)
+    bare_graph = unpack_graph(summary.bare_graph, no_blocks.blocks, no_blocks)
+    return Entry(
+        key,
+        version,
+        created=datetime.datetime.fromtimestamp(summary.created, datetime.UTC),
+        tags=tuple(summary.tags),
+        metadata=bare_graph.metadata,
+        nbytes=summary.nbytes,
+        formula=bare_graph.root or "",  # release 1 stored None
+        _path=database.path,
+    )
 
 
-def remove_all(database: Database) -> None:
-    with database.writing() as connection:
-        _delete(database, connection, catalog.all_ids(database))
-    database.shrink()
-
-
-def _delete(database: Database, connection: sqlite3.Connection, ids: list[int]) -> None:
-    query = "DELETE FROM entries WHERE id IN (SELECT value FROM json_each(?))"
-    if connection.execute(query, (json.dumps(ids),)).rowcount != len(ids):
-        raise catalog.contradiction(database)
-
-
-def missing(database: Database, key: str, version: int | None) -> GraphserError:
-    """Return the error for a key or version that was not found."""
+def _not_found_error(database: Database, key: str, version: int | None) -> GraphserError:
+    """Make the error for a key or version that was not found. If the catalog has it, that is damage."""
     versions = catalog.versions(database, key)
     if version in versions:
-        return catalog.contradiction(database)
+        return catalog.disagreement_error(database)
     if versions:
         return MissingKey(f"{key!r} has no version {version}. It has {', '.join(map(str, versions))}.")
     return MissingKey(f"{database.path} has no key {key!r}.")
@@ -159,3 +215,30 @@ def missing(database: Database, key: str, version: int | None) -> GraphserError:
 
 def _checksum(*parts: Any) -> bytes:
     return xxhash.xxh3_64_digest(msgpack.packb(parts))
+
+
+# Deleting.
+
+
+def delete(database: Database, key: str, version: int | None) -> None:
+    """Delete one version of a key, or by default all of them."""
+    with database.writing() as connection:
+        ids = catalog.ids_of(database, key, version)
+        if not ids:
+            raise _not_found_error(database, key, version)
+        _delete_ids(database, connection, ids)
+    database.empty_log()
+
+
+def delete_all(database: Database) -> None:
+    """Delete every entry."""
+    with database.writing() as connection:
+        _delete_ids(database, connection, catalog.all_ids(database))
+    database.empty_log()
+
+
+def _delete_ids(database: Database, connection: sqlite3.Connection, ids: list[int]) -> None:
+    """Delete rows of `entries`. The schema takes their graphs, labels and unused chunks with them."""
+    query = "DELETE FROM entries WHERE id IN (SELECT value FROM json_each(?))"
+    if connection.execute(query, (json.dumps(ids),)).rowcount != len(ids):
+        raise catalog.disagreement_error(database)

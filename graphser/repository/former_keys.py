@@ -24,21 +24,23 @@ def key_in_use(database: Database, key: str, to_store: Graph | None = None) -> s
     match = _LONG_KEY.fullmatch(key)
     if match is None:
         return key
-    stored = _newest(database, match["former"])
-    if stored is None or _newest(database, key) is not None:
+    former_key = match["former"]
+    stored = _newest_graph(database, former_key)
+    if stored is None or _newest_graph(database, key) is not None:
         return key
     if to_store is not None and _functions(to_store) != _functions(stored):
         return key
-    return match["former"]
+    return former_key
 
 
-def _newest(database: Database, key: str) -> Graph | None:
+def _newest_graph(database: Database, key: str) -> Graph | None:
     try:
-        return entries.read(database, key, None)
+        return entries.read_graph(database, key, None)
     except MissingKey:
         return None
 
 
 def _functions(graph: Graph) -> set[Any]:
-    functions = [InnerFunctionEntry(*entry) for entry in graph.values if entry[0] == "inner"]
+    """Return what tells the lambdas and inner functions of a graph apart: their source and defaults."""
+    functions = [InnerFunctionEntry(*value) for value in graph.values if value[0] == "inner"]
     return {(function.digest, function.defaults) for function in functions}

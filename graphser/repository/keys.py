@@ -1,4 +1,11 @@
-"""Automatic keys: a label for people, and a digest of the structure."""
+"""Computes a model's automatic key: a label for people, `@`, and a digest of its structure.
+
+The digest is made bottom-up. That of a module covers its class, its settings (settings.py), the shapes of its
+parameters, and the digests of its children. The operands of a sum or product of kernels are flattened and
+sorted first, so `a + (b + c)` and `c + b + a` agree. The label names the kernels that were met on the way.
+
+Users' repositories hold these keys, so what is hashed, and in what order, can never change.
+"""
 
 import hashlib
 import json
@@ -12,19 +19,29 @@ from graphser._core import bytecode_hashes, closure_of, source_hashes
 from graphser.errors import InvalidTypeError, InvalidValueError
 from graphser.repository.former_keys import FUNCTIONS_MARK
 from graphser.repository.outlines import outline_of
-from graphser.repository.settings import Describe, plain, settings_of
+from graphser.repository.settings import DescribeFunction, as_plain_data, settings_of
 from graphser.rules import rules_for
 
+_WALKED = nn.Module | Mapping | list | tuple
+# By name, so that the key of a plain torch model does not import GPyTorch.
 _KERNEL = "gpytorch.kernels.kernel.Kernel"
 _OPERATORS = {"gpytorch.kernels.kernel.AdditiveKernel": "+", "gpytorch.kernels.kernel.ProductKernel": "*"}
 _LONGEST_LABEL = 100
+_DIGITS = 8
+
+
+class _Key(NamedTuple):
+    label: str
+    digest: str
 
 
 class _Structure(NamedTuple):
-    label: str
+    """What one module or container adds to the key. Operands are sorted by these fields, in this order."""
+
+    label: str  # empty if it adds nothing to a container
     digest: str
-    kernels: tuple[str, ...] = ()  # the labels of the outermost kernels at or under this place
-    operator: str = ""
+    kernel_labels: tuple[str, ...] = ()  # of the outermost kernels at or under this place
+    operator: str = ""  # "+" or "*", of a sum or product of kernels
 
 
 def key_for(model: Any) -> str:
@@ -33,114 +50,157 @@ def key_for(model: Any) -> str:
     Its first digest is that of release 1, which knew only the outline of a lambda or inner function. A model
     with such a function gets a second one, which covers all that the function says.
     """
-    if not isinstance(model, nn.Module | Mapping | list | tuple):
+    if not isinstance(model, _WALKED):
         raise InvalidTypeError(
             f"A key needs a module, or a dict, list or tuple of them, not a {type(model).__name__}."
         )
-    outlined = []
+    has_functions = False
 
-    def outline(function: types.FunctionType) -> list[Any]:
-        outlined.append(function)
+    def describe_outline(function: types.FunctionType) -> list[Any]:
+        nonlocal has_functions
+        has_functions = True
         return [*outline_of(function), closure_of(function)]
 
-    label, digest = _label_and_digest(model, outline)
-    if not outlined:
-        return f"{label}@{digest}"
-    _, whole_digest = _label_and_digest(model, _whole_function)
-    return f"{label}@{digest}{FUNCTIONS_MARK}{whole_digest}"
+    key = _compute_key(model, describe_outline)
+    if not has_functions:
+        return f"{key.label}@{key.digest}"
+    with_whole_functions = _compute_key(model, _describe_whole_function)
+    return f"{key.label}@{key.digest}{FUNCTIONS_MARK}{with_whole_functions.digest}"
 
 
-def _label_and_digest(model: Any, describe: Describe) -> tuple[str, str]:
-    walk = _Walk(describe)
+def _compute_key(model: Any, describe: DescribeFunction) -> _Key:
+    walker = _StructureWalker(describe)
     try:
-        label, digest, *_ = walk.structure(model)
+        structure = walker.structure_of(model)
     except RecursionError:
         raise InvalidValueError(
             "The model is nested too deeply for an automatic key. Store it under a key of your own."
         ) from None
+    label = structure.label
     if len(label) > _LONGEST_LABEL:
         label = label[: _LONGEST_LABEL - 3] + "..."
-    return label, _digest(digest, len(walk.parameters))[:8]  # the count tells tied from untied
+    digest = _digest(structure.digest, len(walker.parameter_ids))  # the count tells tied from untied
+    return _Key(label, digest[:_DIGITS])
 
 
-def _whole_function(function: types.FunctionType) -> list[Any]:
+def _describe_whole_function(function: types.FunctionType) -> list[Any]:
     """List a hash of a function's code, and the values that it holds. Without source, its bytecode counts."""
     code = function.__code__
     hashes = source_hashes(code, function.__globals__) or bytecode_hashes(code, function.__globals__)
     return [hashes[0], function.__defaults__, function.__kwdefaults__, closure_of(function)]
 
 
-def is_kernel(cls: type) -> bool:
-    return any(_dotted(base) == _KERNEL for base in cls.__mro__)
+class _StructureWalker:
+    """Computes the structure of one model, and collects its distinct parameters on the way."""
 
-
-class _Walk:
-    def __init__(self, describe: Describe) -> None:
+    def __init__(self, describe: DescribeFunction) -> None:
+        self.parameter_ids: set[int] = set()
         self._describe = describe
-        self.parameters: set[int] = set()
-        self._above: set[int] = set()
+        self._path: set[int] = set()  # the ids of the current value and of those that it lies in
 
-    def structure(self, value: Any) -> _Structure:
-        if id(value) in self._above:
-            return _Structure("", "cycle")
-        self._above.add(id(value))
+    def structure_of(self, value: Any) -> _Structure:
+        """Return the structure of a module or a container."""
+        if id(value) in self._path:
+            return _Structure(label="", digest="cycle")
+        is_root = not self._path
+        self._path.add(id(value))
         try:
-            return self._module(value) if isinstance(value, nn.Module) else self._container(value)
+            if isinstance(value, nn.Module):
+                return self._of_module(_unwrapped(value) if is_root else value)
+            return self._of_container(value, is_root)
         finally:
-            self._above.remove(id(value))
+            self._path.remove(id(value))
 
-    def _container(self, value: Any) -> _Structure:
-        """Values beside the modules, such as an epoch or an optimizer's state, are training's: left out."""
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        kinds = (nn.Module, Mapping, list, tuple)
-        parts = {
-            repr(plain(name, self._describe)): self.structure(part)
-            for name, part in items
-            if isinstance(part, kinds)
-        }
+    def _of_container(self, container: Any, is_root: bool) -> _Structure:
+        """Combine the modules in a container. Other values, such as an epoch, are training's: left out."""
+        items = container.items() if isinstance(container, Mapping) else enumerate(container)
+        parts = {}
+        for name, item in items:
+            if isinstance(item, _WALKED):
+                name_text = repr(as_plain_data(name, self._describe))
+                parts[name_text] = self.structure_of(item)
         parts = {name: part for name, part in sorted(parts.items()) if part.label}
-        if not parts and len(self._above) > 1:
-            return _Structure("", "")
-        label = f"[{','.join(part.label for part in parts.values())}]"
-        return _Structure(label, _digest({name: part.digest for name, part in parts.items()}))
+        if not parts and not is_root:
+            return _Structure(label="", digest="")
+        labels = ",".join(part.label for part in parts.values())
+        digests = {name: part.digest for name, part in parts.items()}
+        return _Structure(f"[{labels}]", _digest(digests))
 
-    def _module(self, module: Any) -> _Structure:
-        for unwrap in rules_for(module.__class__).unwrap if len(self._above) == 1 else ():
-            module = unwrap(module)
+    def _of_module(self, module: nn.Module) -> _Structure:
         cls = rules_for(module.__class__).stored_class
-        own = {name: value for name, value in module._parameters.items() if value is not None}
-        self.parameters.update(map(id, own.values()))
-        shapes = {name: None if nn.parameter.is_lazy(value) else value.shape for name, value in own.items()}
-        operator = _OPERATORS.get(_dotted(cls), "")
-        children = {
-            name: self.structure(child)
-            for name, child in module._modules.items()
-            if child is not None and name != "distance_module" and not (operator and name == "kernels")
-        }
-        digests = [(name, child.digest) for name, child in children.items()]
+        operator = _OPERATORS.get(_dotted_name(cls))
+        shapes = self._parameter_shapes(module)
+        children = self._children(module, without_operands=operator is not None)
+        child_digests = [(name, child.digest) for name, child in children.items()]
         if not isinstance(module, nn.Sequential):  # elsewhere the order of registration means nothing
-            digests.sort()
-        facts = [_dotted(cls), settings_of(module, cls, self._describe), shapes, digests]
-        if operator:
-            terms = sorted(map(self.structure, _terms(module)))
-            label = operator.join(f"({term.label})" if term.operator else term.label for term in terms)
-            return _Structure(label, _digest(facts, [term.digest for term in terms]), (label,), operator)
-        kernels = tuple(label for name in sorted(children) for label in children[name].kernels)
-        label = (cls.__name__.removesuffix("Kernel") or "Kernel") if is_kernel(cls) else cls.__name__
-        label += f"({','.join(kernels)})" if kernels else ""
-        return _Structure(label, _digest(facts), (label,) if is_kernel(cls) else kernels)
+            child_digests.sort()
+        facts = [_dotted_name(cls), settings_of(module, cls, self._describe), shapes, child_digests]
+        if operator is not None:
+            return self._of_sum_or_product(module, operator, facts)
+
+        inner_labels: tuple[str, ...] = ()
+        for name in sorted(children):
+            inner_labels += children[name].kernel_labels
+        label = _short_name(cls)
+        if inner_labels:
+            label += f"({','.join(inner_labels)})"
+        return _Structure(label, _digest(facts), kernel_labels=(label,) if _is_kernel(cls) else inner_labels)
+
+    def _of_sum_or_product(self, kernel: nn.Module, operator: str, facts: list[Any]) -> _Structure:
+        operands = sorted(map(self.structure_of, _operands(kernel)))
+        label = operator.join(f"({each.label})" if each.operator else each.label for each in operands)
+        digest = _digest(facts, [each.digest for each in operands])
+        return _Structure(label, digest, kernel_labels=(label,), operator=operator)
+
+    def _parameter_shapes(self, module: nn.Module) -> dict[str, Any]:
+        """Return the shapes of a module's own parameters, and count the parameters."""
+        shapes = {}
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                self.parameter_ids.add(id(parameter))
+                shapes[name] = None if nn.parameter.is_lazy(parameter) else parameter.shape
+        return shapes
+
+    def _children(self, module: nn.Module, without_operands: bool) -> dict[str, _Structure]:
+        left_out = {"distance_module"}  # some releases of GPyTorch add it when a kernel is first called
+        if without_operands:
+            left_out.add("kernels")
+        children = {}
+        for name, child in module._modules.items():
+            if child is not None and name not in left_out:
+                children[name] = self.structure_of(child)
+        return children
 
 
-def _terms(kernel: Any) -> list[nn.Module]:
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Take off a wrapper such as that of `torch.compile`. Each rule applies once, unlike in a save."""
+    for unwrap in rules_for(model.__class__).unwrap:
+        model = unwrap(model)
+    return model
+
+
+def _operands(kernel: Any) -> list[nn.Module]:
     """Return the terms of a sum or the factors of a product, however they were bracketed."""
-    terms: list[nn.Module] = []
-    for term in kernel.kernels:
-        bracket = type(term) is type(kernel) and term.active_dims is None and len(term._modules) == 1
-        terms += _terms(term) if bracket else [term]
-    return terms
+    operands: list[nn.Module] = []
+    for part in kernel.kernels:
+        # A nested sum that chooses columns, or has a further child such as a prior, is more than a bracket.
+        is_bracket = type(part) is type(kernel) and part.active_dims is None and len(part._modules) == 1
+        operands += _operands(part) if is_bracket else [part]
+    return operands
 
 
-def _dotted(cls: type) -> str:
+def _is_kernel(cls: type) -> bool:
+    return any(_dotted_name(base) == _KERNEL for base in cls.__mro__)
+
+
+def _short_name(cls: type) -> str:
+    """Return the name of a class in a label: "RBF" for `RBFKernel`."""
+    if _is_kernel(cls):
+        return cls.__name__.removesuffix("Kernel") or "Kernel"
+    return cls.__name__
+
+
+def _dotted_name(cls: type) -> str:
     module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__  # as a spawned worker has it
     return f"{module}.{cls.__qualname__}"
 

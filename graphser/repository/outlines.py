@@ -1,7 +1,8 @@
-"""The outline of a lambda or inner function: all that the keys of release 1 knew of its code.
+"""Finds the outline of a lambda or inner function: all that the keys of release 1 knew of its code.
 
-It is the qualified name, the names and the numbers in the code object that Python 3.11 compiles. Later
-versions compile the same source to other ones, so there the outline is worked out from the source.
+An *outline* is the qualified name, the names and the numbers in the code object that Python 3.11 compiles.
+Later versions compile the same source to other ones. So there this module walks the syntax tree as the
+compiler of 3.11 would, and a model keeps its key when Python is upgraded.
 """
 
 import ast
@@ -22,6 +23,7 @@ _COMPREHENSIONS = {
     ast.GeneratorExp: "<genexpr>",
 }
 _ARITHMETIC = ast.Constant, ast.UnaryOp, ast.BinOp, ast.Tuple, ast.unaryop, ast.operator, ast.Load
+_FRAME_INSTRUCTIONS = ("RESUME", "RETURN_VALUE", "NOP")
 # The order in which fields are compiled, where that is not the order of the syntax tree.
 _FIELD_ORDER = {
     ast.Assign: ("value", "targets"),
@@ -33,12 +35,15 @@ _FIELD_ORDER = {
 
 
 class Outline(NamedTuple):
+    """What a key hashes of a function. The order of the fields is part of the key."""
+
     qualname: str
     names: tuple[str, ...]  # of globals and attributes, in the order of their first use
     numbers: tuple[int | float, ...]  # likewise, without those in a constant tuple
 
 
 def outline_of(function: types.FunctionType) -> Outline:
+    """Return the outline of a live function, from its code object or else from its source."""
     code = function.__code__
     if sys.version_info >= (3, 12) and (definition := find_definition(code, function.__globals__)):
         outline = outline_from_source(definition)
@@ -56,7 +61,7 @@ def outline_from_source(definition: Definition) -> Outline:
     variables = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
     names = []
     numbers = {}
-    for node in _compiled(_body(definition.node)):
+    for node in _compiled_nodes(_own_scope(definition.node)):
         match node:
             case ast.Name(id=name) if name not in variables:
                 names.append(name)
@@ -64,22 +69,22 @@ def outline_from_source(definition: Definition) -> Outline:
                 names.append(name)
             case ast.Constant(value=int() | float() as number):
                 numbers[repr(number)] = number  # 1, 1.0 and True are three constants
-    qualname = _qualname(definition.module.body, definition.node, "") or code.co_qualname
-    mangled = dict.fromkeys(_mangled(name, code) for name in names)
-    return Outline(qualname, tuple(mangled), tuple(numbers.values()))
+    qualname = _find_qualname(definition.module.body, definition.node, "") or code.co_qualname
+    distinct_names = dict.fromkeys(_mangled(name, code) for name in names)
+    return Outline(qualname, tuple(distinct_names), tuple(numbers.values()))
 
 
-def _compiled(nodes: list[Any]) -> Iterator[ast.AST]:
+def _compiled_nodes(nodes: list[Any]) -> Iterator[ast.AST]:
     """Yield the nodes that go into one code object, in the compiler's order and with constants folded."""
     for node in nodes:
-        if (constant := _folded(node)) is not MISSING:
+        if (constant := _folded_constant(node)) is not MISSING:
             yield ast.Constant(constant)
         else:
-            yield from _compiled(_parts(node))
+            yield from _compiled_nodes(_compiled_children(node))
             yield node
 
 
-def _parts(node: Any) -> list[ast.AST]:
+def _compiled_children(node: Any) -> list[ast.AST]:
     """List the children of a node that are compiled into the same code object as itself."""
     parts: list[Any]
     match node:
@@ -117,28 +122,27 @@ def _parts(node: Any) -> list[ast.AST]:
 
 
 def _as_iterated(node: Any) -> ast.AST:
-    """A list or set that is only iterated or searched is compiled as a tuple is."""
+    """Turn a list or set that is only iterated or searched into a tuple, as the compiler does."""
     return ast.Tuple(node.elts, ast.Load()) if isinstance(node, ast.List | ast.Set) else node
 
 
 def _is_constant(node: Any) -> bool:
-    return node is not None and _folded(node) is not MISSING
+    return node is not None and _folded_constant(node) is not MISSING
 
 
-def _folded(node: Any) -> Any:
+def _folded_constant(node: Any) -> Any:
     """Return the constant that an expression such as `-1` or `2 * 3` compiles to, or `MISSING`."""
     if isinstance(node, ast.Constant):
         return node.value
     if not isinstance(node, ast.expr) or not all(isinstance(each, _ARITHMETIC) for each in ast.walk(node)):
         return MISSING
+    # Let the compiler fold it; nothing is run. If it could, a single instruction loads the result.
     code = compile(ast.fix_missing_locations(ast.Expression(node)), "<constant>", "eval")
-    steps = [
-        step for step in dis.get_instructions(code) if step.opname not in ("RESUME", "RETURN_VALUE", "NOP")
-    ]
-    return steps[0].argval if len(steps) == 1 else MISSING
+    instructions = [each for each in dis.get_instructions(code) if each.opname not in _FRAME_INSTRUCTIONS]
+    return instructions[0].argval if len(instructions) == 1 else MISSING
 
 
-def _body(node: Any) -> list[ast.AST]:
+def _own_scope(node: Any) -> list[ast.AST]:
     """List the children of a function, class or comprehension that get a code object of their own."""
     if type(node) in _COMPREHENSIONS:
         first, *others = node.generators
@@ -147,14 +151,14 @@ def _body(node: Any) -> list[ast.AST]:
     return [node.body] if isinstance(node, ast.Lambda) else node.body
 
 
-def _qualname(nodes: list[Any], function: ast.AST, prefix: str) -> str | None:
+def _find_qualname(nodes: list[Any], function: ast.AST, prefix: str) -> str | None:
     """Search the nodes of one scope for a function, and return its name with any comprehensions in it."""
     for node in nodes:
-        found = _qualname(_parts(node), function, prefix)
+        found = _find_qualname(_compiled_children(node), function, prefix)
         if found is None and isinstance(node, (*_FUNCTIONS, ast.ClassDef, *_COMPREHENSIONS)):
             name = prefix + _COMPREHENSIONS.get(type(node), getattr(node, "name", "<lambda>"))
             separator = ".<locals>." if isinstance(node, _FUNCTIONS) else "."
-            found = name if node is function else _qualname(_body(node), function, name + separator)
+            found = name if node is function else _find_qualname(_own_scope(node), function, name + separator)
         if found is not None:
             return found
     return None

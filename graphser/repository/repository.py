@@ -1,13 +1,14 @@
-"""`Repository`: a mapping from keys to models, in one SQLite file."""
+"""`Repository`: checks the arguments of the public methods, and hands the work to the other files."""
 
 import dataclasses
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, NamedTuple, Self, Unpack
 
 from graphser import api
+from graphser._core import require_valid_path
 from graphser.errors import GraphserError, InvalidTypeError, InvalidValueError, MissingKey, SaveError
 from graphser.graph import Graph
 from graphser.graph.metadata import plain_metadata
@@ -16,6 +17,15 @@ from graphser.repository import catalog, entries, finding
 from graphser.repository.database import Database
 from graphser.repository.entries import Entry
 from graphser.repository.former_keys import key_in_use
+
+_LARGEST_VERSION = 2**63 - 1  # SQLite's largest integer
+
+
+class _Address(NamedTuple):
+    """A key as the file has it, and one of its versions if the caller named any."""
+
+    key: str
+    version: int | None
 
 
 class Repository(MutableMapping[str, Any]):
@@ -41,8 +51,8 @@ class Repository(MutableMapping[str, Any]):
     """
 
     def __init__(self, path: str | os.PathLike[str], *, trust: Trust = (), readonly: bool = False) -> None:
-        self._path = _resolved(path)
-        self._trust = _several(trust)
+        self._path = _resolve_path(path)
+        self._trust = _as_list(trust)
         self._readonly = readonly
         self._database = Database(self._path, readonly, create=not readonly)
 
@@ -67,7 +77,7 @@ class Repository(MutableMapping[str, Any]):
             >>> Repository.key_for(RBFKernel() * PolynomialKernel(2) + ScaleKernel(LinearKernel()))
             '(Polynomial*RBF)+Scale(Linear)@86977e77'
         """
-        from graphser.repository.keys import key_for
+        from graphser.repository.keys import key_for  # late, since it imports torch
 
         return key_for(model)
 
@@ -101,19 +111,21 @@ class Repository(MutableMapping[str, Any]):
         Example:
             >>> key = repo.add(kernel, tags=["baseline"], metadata={"rmse": 0.31})
         """
-        tags = _tags(tags)
+        tags = _as_tags(tags)
         if key is not None and not _is_text(key):
             raise SaveError(f"A key must be a string of valid Unicode, not {key!r}.")
         if isinstance(model, Graph):
-            graph = dataclasses.replace(model, metadata=model.metadata | plain_metadata(metadata))
             if skip:
                 raise SaveError("skip= leaves out attributes of a live model. Load the Graph first.")
-            model = api.load(graph, trust=self._trust) if key is None else None
+            graph = dataclasses.replace(model, metadata=model.metadata | plain_metadata(metadata))
+            if key is None:
+                key = self.key_for(api.load(graph, trust=self._trust))
         else:
-            from graphser._core import graph_to_save
+            from graphser._core import graph_to_save  # late, since it imports torch
 
             graph = graph_to_save(model, metadata=metadata, skip=skip)
-        key = self.key_for(model) if key is None else key
+            if key is None:
+                key = self.key_for(model)
         key = key_in_use(self._database, key, graph)
         entries.write(self._database, key, graph, tags)
         return key
@@ -146,7 +158,8 @@ class Repository(MutableMapping[str, Any]):
         Example:
             >>> frozen = repo.load(key, version=1, freeze=True)
         """
-        return api.load(self._graph(key, version), trust=self._trust + _several(trust), **options)
+        graph = self._graph(key, version)
+        return api.load(graph, trust=self._trust + _as_list(trust), **options)
 
     def versions(self, key: str) -> list[Entry]:
         """List the versions of a key. No model is built.
@@ -165,8 +178,7 @@ class Repository(MutableMapping[str, Any]):
             >>> first = repo.versions(key)[0]
             >>> model = repo[first]
         """
-        key, _ = self._address(key)
-        return entries.of_key(self._database, key)
+        return entries.read_versions(self._database, self._address(key).key)
 
     def find(
         self,
@@ -201,10 +213,10 @@ class Repository(MutableMapping[str, Any]):
         """
         if metadata is not None and not isinstance(metadata, Mapping):
             raise GraphserError(f'metadata is a dict of values, such as {{"data": "co2"}}, not {metadata!r}.')
-        found = finding.find(self._database, _tags(tags), _several(contains), metadata or {})
+        found = finding.find(self._database, _as_tags(tags), _as_list(contains), metadata or {})
         if sort_by is None:
             return found[::-1] if descending else found
-        return finding.ordered(found, sort_by, descending)
+        return finding.sorted_by(found, sort_by, descending)
 
     def close(self) -> None:
         """Close the file, as the end of a `with` block does. Closing it again does nothing.
@@ -228,27 +240,29 @@ class Repository(MutableMapping[str, Any]):
             >>> len(repo)
             0
         """
-        entries.remove_all(self._database)
+        entries.delete_all(self._database)
 
     def __getitem__(self, key: str | Entry) -> Any:
+        """Rebuild the newest version of a key, or the one version that an entry names."""
         return self.load(key)
 
     def __setitem__(self, key: str, model: object) -> None:
+        """Store a model as the newest version of a key."""
         if key is None:
             raise SaveError("A key must be a string, not None. For an automatic key, use add.")
         self.add(model, key=key)
 
     def __delitem__(self, key: str | Entry) -> None:
         """Delete all versions of a key, or the one version that an entry names."""
-        self._remove(key)
+        self._delete(key)
 
     def __contains__(self, key: object) -> bool:
         if not (isinstance(key, Entry) or _is_text(key)):
             return False
-        key, version = self._address(key)
-        if version is None:
-            return catalog.newest_version(self._database, key) is not None
-        return bool(catalog.ids_of(self._database, key, version))
+        address = self._address(key)
+        if address.version is None:
+            return catalog.newest_version(self._database, address.key) is not None
+        return bool(catalog.ids_of(self._database, address.key, address.version))
 
     def __iter__(self) -> Iterator[str]:
         return iter(catalog.keys(self._database))
@@ -265,46 +279,64 @@ class Repository(MutableMapping[str, Any]):
     def __repr__(self) -> str:
         return f"Repository({str(self._path)!r})"
 
+    # The command line and the kernel search use the next three too.
+
     def _graph(self, key: str | Entry, version: int | None = None) -> Graph:
-        return entries.read(self._database, *self._address(key, version))
+        """Read the graph of a version, by default the newest, and build nothing."""
+        address = self._address(key, version)
+        return entries.read_graph(self._database, address.key, address.version)
 
-    def _remove(self, key: str | Entry, version: int | None = None) -> None:
-        entries.remove(self._database, *self._address(key, version))
+    def _delete(self, key: str | Entry, version: int | None = None) -> None:
+        """Delete one version of a key, or by default all of them."""
+        address = self._address(key, version)
+        entries.delete(self._database, address.key, address.version)
 
-    def _kernels(self) -> list[Entry]:
-        return finding.kernels(self._database)
+    def _find_kernels(self) -> list[Entry]:
+        """List the versions whose whole model is a GPyTorch kernel, oldest first."""
+        return finding.find_kernels(self._database)
 
-    def _address(self, key: Any, version: int | None = None) -> tuple[str, int | None]:
+    def _address(self, key: Any, version: int | None = None) -> _Address:
+        """Check a key or an entry and a version from the caller, and say what they mean in this file."""
         if isinstance(key, Entry):
-            key, version = key.key, key.version if version is None else version
+            if version is None:
+                version = key.version
+            key = key.key
         if not _is_text(key):
             raise MissingKey(f"{self._path} has no key {key!r}: keys are strings.")
-        if version is not None and not (isinstance(version, numbers.Integral) and 0 < version < 2**63):
-            raise MissingKey(f"There is no version {version!r}. Versions count from 1.")
-        return key_in_use(self._database, key), None if version is None else int(version)
+        if version is not None:
+            if not (isinstance(version, numbers.Integral) and 1 <= version <= _LARGEST_VERSION):
+                raise MissingKey(f"There is no version {version!r}. Versions count from 1.")
+            version = int(version)
+        return _Address(key_in_use(self._database, key), version)
 
 
-def _resolved(path: str | os.PathLike[str]) -> Path:
+def _resolve_path(given: str | os.PathLike[str]) -> Path:
+    """Return an absolute path without links, so that two names of one repository are equal."""
     try:
-        return Path(path).expanduser().resolve()
+        path = Path(given)
     except TypeError as error:
-        raise InvalidTypeError(f"A repository needs the path of its file, not {path!r}.") from error
-    except ValueError as error:
-        raise InvalidValueError(f"{path!r} cannot be a path: {error}. Choose another name.") from error
+        raise InvalidTypeError(f"A repository needs the path of its file, not {given!r}.") from error
+    require_valid_path(path, InvalidValueError)
+    return Path(os.path.expanduser(path)).resolve()
 
 
-def _several(given: Any) -> list[Any]:
+def _as_list(given: Any) -> list[Any]:
+    """Turn an argument that takes none, one or several into a list."""
     if given is None:
         return []
-    return [given] if isinstance(given, str | type) or not isinstance(given, Iterable) else list(given)
+    if isinstance(given, str | type) or not isinstance(given, Iterable):
+        return [given]
+    return list(given)
 
 
-def _tags(given: Any) -> list[str]:
-    tags = _several(given)
+def _as_tags(given: Any) -> list[str]:
+    """Check a tag or several, and return them sorted and without repeats."""
+    tags = _as_list(given)
     if isinstance(given, Mapping) or not all(map(_is_text, tags)):
         raise GraphserError(f"Tags are strings of valid Unicode, not {given!r}. Other values go in metadata.")
     return sorted(set(map(str, tags)))
 
 
 def _is_text(value: object) -> bool:
+    """Tell whether a value is a string that SQLite can store, which one with a lone surrogate is not."""
     return isinstance(value, str) and value.encode(errors="replace").decode() == value

@@ -1,10 +1,11 @@
-"""The tables of a repository, and how a file is recognised as one."""
+"""Defines the tables of a repository, creates them, and recognises a file that has them."""
 
 import sqlite3
+from pathlib import Path
 
 from graphser.errors import FormatError
 
-APPLICATION = int.from_bytes(b"gser")
+APPLICATION_ID = int.from_bytes(b"gser")
 VERSION = 1
 
 # A file holds these statements word for word, and is checked against them: they can never be reworded.
@@ -27,7 +28,7 @@ CREATE INDEX uses_by_digest ON uses (digest);
 CREATE TRIGGER drop_unused_chunk AFTER DELETE ON uses
     WHEN NOT EXISTS (SELECT 1 FROM uses WHERE digest = old.digest)
     BEGIN DELETE FROM chunks WHERE digest = old.digest; END"""
-_TABLES = _SCRIPT.split(";\n")
+_DEFINITIONS = _SCRIPT.split(";\n")
 
 # Copies of the two indexes that look-ups use; see catalog.py. Release 1 lacks them, but SQLite keeps them up
 # to date whoever writes, so they need no new schema version.
@@ -37,7 +38,7 @@ _SECOND_INDEXES = [
 ]
 
 
-def is_blank(connection: sqlite3.Connection, path: object) -> bool:
+def is_blank(connection: sqlite3.Connection, path: Path) -> bool:
     """Tell an empty database from a repository, and refuse anything else."""
     application, version, tables = connection.execute(
         "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
@@ -45,30 +46,32 @@ def is_blank(connection: sqlite3.Connection, path: object) -> bool:
     ).fetchone()
     if (application, version, tables) == (0, 0, 0):
         return True
-    if application != APPLICATION:
+    if application != APPLICATION_ID:
         raise FormatError(f"{path} is another program's SQLite database. Give the repository its own path.")
     if version != VERSION:
         raise FormatError(
             f"{path} has schema version {version}, but this graphser reads {VERSION}. Upgrade graphser."
         )
-    if not _statements(connection).issuperset(_TABLES):
+    if not _statements(connection).issuperset(_DEFINITIONS):
         raise FormatError(f"{path} is damaged: its tables are not a repository's. Get an undamaged copy.")
     return False
 
 
-def create(connection: sqlite3.Connection, path: object) -> None:
+def create(connection: sqlite3.Connection, path: Path) -> None:
+    """Make a blank database a repository."""
     connection.execute("PRAGMA auto_vacuum = FULL")  # so that deleting shrinks the file
     connection.execute("PRAGMA journal_mode = WAL")
     with connection:
         connection.execute("BEGIN IMMEDIATE")
         if is_blank(connection, path):  # another process may have been quicker
-            for statement in _TABLES + _SECOND_INDEXES:
+            for statement in _DEFINITIONS + _SECOND_INDEXES:
                 connection.execute(statement)
-            connection.execute(f"PRAGMA application_id = {APPLICATION}")
+            connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
             connection.execute(f"PRAGMA user_version = {VERSION}")
 
 
 def has_second_indexes(connection: sqlite3.Connection) -> bool:
+    """Tell whether a repository has the indexes that release 1 lacked."""
     return _statements(connection).issuperset(_SECOND_INDEXES)
 
 
@@ -84,4 +87,5 @@ def upgrade(connection: sqlite3.Connection) -> None:
 
 
 def _statements(connection: sqlite3.Connection) -> set[str | None]:
+    """Return the statements that made the tables, indexes and triggers of a file."""
     return {statement for (statement,) in connection.execute("SELECT sql FROM sqlite_master")}

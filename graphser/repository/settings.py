@@ -1,8 +1,11 @@
-"""Which of a live module's attributes are settings, and their values as plain, comparable data.
+"""Finds the settings of a live module, and turns their values into plain data for a key to hash.
 
-A setting is what the module's author chose, as opposed to what training or a library put there.
-Of a torch or GPyTorch class, that is a constructor argument that differs from its default, so an
-attribute or an option that a later version adds changes nothing.
+A *setting* is what the module's author chose, as opposed to what training or a library put there. Of a torch
+or GPyTorch class, that is a constructor argument that differs from its default, so an attribute or an option
+that a later version adds changes nothing. Of a user's class, public attributes count too.
+
+The core has an encoder of values and an analysis of constructors, and neither would do here. They are exact
+and improve with each release. A key must ignore precision and trained values, and can never change.
 """
 
 import dataclasses
@@ -24,118 +27,170 @@ from graphser._core import signature_of
 from graphser.network import Network
 from graphser.rules import package_of
 
-_STOCK = ("torch", "gpytorch", "builtins")
-_NEVER = {"self", "training", "validate_args", "device", "dtype", "jitter_val"}  # libraries fill these in
+_LIBRARIES = ("torch", "gpytorch", "builtins")
+# Libraries fill these in, or change them later.
+_NEVER_SETTINGS = {"self", "training", "validate_args", "device", "dtype", "jitter_val"}
 _NO_DEFAULT = inspect.Parameter.empty
+_DEEPEST_VALUE = 8  # levels of containers; what lies below says nothing, which also ends a cycle
+_DEEPEST_STEP = 16  # the same for a step of a `Network`
 
 # Gives the facts about a lambda or inner function that count towards a key.
-Describe = Callable[[types.FunctionType], list[Any]]
+DescribeFunction = Callable[[types.FunctionType], list[Any]]
 
 
-class _Layout(NamedTuple):
-    arguments: dict[str, Any]  # the constructors' parameters, with the default that may be left out
-    hidden: set[str] | None  # other public attributes that are no settings; None stands for all
+class _ClassSettings(NamedTuple):
+    """Which attributes of a class's instances may be settings."""
+
+    defaults: dict[str, Any]  # by the name of each constructor argument; only a library's default counts
+    counts_public_attributes: bool  # as it does for a user's class
+    except_attributes: set[str]
+
+    def includes(self, attribute: str) -> bool:
+        """Tell whether an attribute may be a setting. That of an argument may have underscores in front."""
+        if attribute.lstrip("_") in self.defaults:
+            return True
+        is_public = not attribute.startswith("_")
+        return self.counts_public_attributes and is_public and attribute not in self.except_attributes
 
 
-def settings_of(module: nn.Module, cls: type, describe: Describe) -> dict[str, Any]:
-    """Return the settings of one module, without those of its children."""
-    arguments, hidden = _layout(cls)
-    numbers_count = any(base.__name__ in ("Prior", "Interval") for base in cls.__mro__ if _is_stock(base))
-    found = {}
+def settings_of(module: nn.Module, cls: type, describe: DescribeFunction) -> dict[str, Any]:
+    """Return the settings of one module of the class `cls`, without those of its children."""
+    of_class = _class_settings(cls)
+    tensors_count = _is_prior_or_constraint(cls)  # elsewhere a tensor holds trained values or data
+    settings = {}
     for attribute, value in vars(module).items():
         name = attribute.lstrip("_")
-        if name in arguments or (hidden is not None and attribute == name and name not in hidden):
-            if isinstance(getattr(cls, name, None), lazy_property):
-                continue
-            setting = plain(value, describe, numbers_count)
-            if setting != plain(arguments.get(name, _NO_DEFAULT), describe):
-                found[name] = setting
-    for name in _numbers(module) if numbers_count else ["active_dims"]:
-        if (setting := plain(getattr(module, name, None), describe, numbers=True)) is not None:
-            found[name] = setting
+        if not of_class.includes(attribute) or _is_cache(cls, name):
+            continue
+        setting = as_plain_data(value, describe, tensors_count)
+        default = as_plain_data(of_class.defaults.get(name), describe)
+        if setting != default:
+            settings[name] = setting
+
+    # These are mostly buffers, which `vars` does not list.
+    for name in _parameters_of_prior_or_constraint(module) if tensors_count else ["active_dims"]:
+        setting = as_plain_data(getattr(module, name, None), describe, tensors_count=True)
+        if setting is not None:
+            settings[name] = setting
+
     if isinstance(module, Network):
-        steps = [[name, plain(step, describe, depth=-8)] for name, step in module._steps.items()]
-        found["wiring"] = [steps, plain(module._result, describe)]
-    return found
+        settings["wiring"] = _wiring(module, describe)
+    return settings
 
 
-def plain(value: Any, describe: Describe, numbers: bool = False, depth: int = 0) -> Any:
-    """Return a value as JSON data, or None if it says nothing. Tensors count only with `numbers`."""
+def as_plain_data(
+    value: Any, describe: DescribeFunction, tensors_count: bool = False, levels_left: int = _DEEPEST_VALUE
+) -> Any:
+    """Return a value as JSON data, or None if it says nothing of a model's structure."""
 
-    def inner(part: Any) -> Any:
-        return plain(part, describe, numbers, depth + 1)
+    def convert(part: Any) -> Any:
+        return as_plain_data(part, describe, tensors_count, levels_left - 1)
 
-    if value is None or value is _NO_DEFAULT or isinstance(value, nn.Parameter) or depth > 8:
+    if value is None or value is _NO_DEFAULT or isinstance(value, nn.Parameter) or levels_left < 0:
         return None
     if isinstance(value, enum.Enum):
         return f"{type(value).__qualname__}.{value.name}"
     if isinstance(value, np.generic):
-        return inner(value.item())
+        return convert(value.item())
     if isinstance(value, float):  # in single precision, so that `.double()` changes nothing
         single = float(torch.tensor(value, dtype=torch.float32, device="cpu"))
         return int(single) if single.is_integer() else repr(single)
     if isinstance(value, int | str):
         return value
     if isinstance(value, torch.Tensor | np.ndarray):
-        return inner(value.tolist()) if numbers else None
+        return convert(value.tolist()) if tensors_count else None
     if isinstance(value, list | tuple | set | frozenset):
-        parts = [inner(part) for part in value]
+        parts = [convert(part) for part in value]
         if isinstance(value, set | frozenset):
             parts.sort(key=repr)
         return parts if any(part is not None for part in parts) else None
     if isinstance(value, Mapping):
-        pairs = [[inner(name), inner(part)] for name, part in value.items()]
-        return sorted((pair for pair in pairs if pair[1] is not None), key=repr) or None
+        pairs = [[convert(name), convert(part)] for name, part in value.items()]
+        telling_pairs = [[name, part] for name, part in pairs if part is not None]
+        return sorted(telling_pairs, key=repr) or None
     if isinstance(value, complex | bytes | range | slice | torch.dtype):
         return repr(value)
     if isinstance(value, functools.partial):
-        return inner([value.func, value.args, value.keywords])
-    if isinstance(value, types.FunctionType) and "<" in value.__qualname__:
-        return inner(describe(value))
+        return convert([value.func, value.args, value.keywords])
+    if isinstance(value, types.FunctionType) and "<" in value.__qualname__:  # `<lambda>` or `<locals>`
+        return convert(describe(value))
     if isinstance(value, type) or inspect.isroutine(value):
         return value.__name__
     if isinstance(value, nn.Module | torch.device):
         return None
     if dataclasses.is_dataclass(value) or type(value).__name__ in ("SimpleNamespace", "Namespace"):
         fields = getattr(value, "__dataclass_fields__", None) or vars(value)
-        return inner([type(value), {name: getattr(value, name, None) for name in fields}])
+        return convert([type(value), {name: getattr(value, name, None) for name in fields}])
     return type(value).__qualname__
 
 
-def _numbers(module: nn.Module) -> set[str]:
-    """Name the values of a prior or constraint, which GPyTorch's versions keep in different places."""
+def _wiring(network: Network, describe: DescribeFunction) -> list[Any]:
+    """Return a network's steps and its result as plain data."""
+    steps = []
+    for name, step in network._steps.items():
+        steps.append([name, as_plain_data(step, describe, levels_left=_DEEPEST_STEP)])
+    return [steps, as_plain_data(network._result, describe)]
+
+
+def _parameters_of_prior_or_constraint(module: nn.Module) -> set[str]:
+    """Name the numbers of a prior or constraint, which GPyTorch's versions keep in different places."""
     names = {name.removeprefix("_buffered_") for name in module._buffers}
     if isinstance(module, Distribution) and isinstance(type(module).arg_constraints, dict):
         names.update(module.arg_constraints)
-    return {name for name in names if not isinstance(getattr(type(module), name, None), lazy_property)}
+    return {name for name in names if not _is_cache(type(module), name)}
+
+
+# What a class tells of its instances.
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(cls: type) -> _Layout:
-    arguments: dict[str, Any] = {}
+def _class_settings(cls: type) -> _ClassSettings:
+    """Work out from a class's code which attributes may be settings. One that changes in use is none."""
+    changed_in_use = {name.lstrip("_") for name in _assigned_attributes(cls.__mro__, "forward", "train")}
+    never = _NEVER_SETTINGS | changed_in_use
+    defaults = {name: default for name, default in _constructor_defaults(cls).items() if name not in never}
+    if _is_of_library(cls):
+        return _ClassSettings(defaults, counts_public_attributes=False, except_attributes=set())
+    library_bases = [base for base in cls.__mro__ if _is_of_library(base)]
+    user_bases = [base for base in cls.__mro__ if not _is_of_library(base)]
+    set_by_library = _assigned_attributes(library_bases, "__init__")
+    set_by_user = _assigned_attributes(user_bases, "__init__")
+    excepted = never | (set_by_library - set_by_user)
+    return _ClassSettings(defaults, counts_public_attributes=True, except_attributes=excepted)
+
+
+def _constructor_defaults(cls: type) -> dict[str, Any]:
+    """Return the named arguments of the constructors of a class and its bases, with a library's defaults."""
+    defaults = {}
     for base in reversed(cls.__mro__):
-        if inspect.isfunction(constructor := vars(base).get("__init__")):
-            for name, parameter in signature_of(constructor).parameters.items():
-                if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                    arguments[name] = parameter.default if _is_stock(base) else _NO_DEFAULT
-    changing = _NEVER | {name.lstrip("_") for name in _assigned(cls.__mro__, "forward", "train")}
-    arguments = {name: default for name, default in arguments.items() if name not in changing}
-    if _is_stock(cls):
-        return _Layout(arguments, None)
-    own = _assigned((base for base in cls.__mro__ if not _is_stock(base)), "__init__")
-    return _Layout(arguments, changing | (_assigned(filter(_is_stock, cls.__mro__), "__init__") - own))
+        constructor = vars(base).get("__init__")
+        if not inspect.isfunction(constructor):
+            continue
+        for name, parameter in signature_of(constructor).parameters.items():
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                defaults[name] = parameter.default if _is_of_library(base) else _NO_DEFAULT
+    return defaults
 
 
-def _assigned(classes: Iterable[type], *methods: str) -> set[str]:
-    """Name the attributes that these methods assign to."""
-    functions = [vars(cls)[method] for cls in classes for method in methods if method in vars(cls)]
-    return {
-        instruction.argval
-        for function in map(inspect.unwrap, filter(inspect.isfunction, functions))
-        for instruction in dis.get_instructions(function)
-        if instruction.opname == "STORE_ATTR"
-    }
+def _assigned_attributes(classes: Iterable[type], *method_names: str) -> set[str]:
+    """Name the attributes that the bytecode of these methods assigns to, on any object."""
+    methods = [vars(cls).get(name) for cls in classes for name in method_names]
+    attributes = set()
+    for method in filter(inspect.isfunction, methods):
+        for instruction in dis.get_instructions(inspect.unwrap(method)):
+            if instruction.opname == "STORE_ATTR":
+                attributes.add(instruction.argval)
+    return attributes
 
 
-def _is_stock(cls: type) -> bool:
-    return package_of(cls) in _STOCK
+def _is_cache(cls: type, name: str) -> bool:
+    """Tell whether an attribute is one that a distribution computes and keeps on first use."""
+    return isinstance(getattr(cls, name, None), lazy_property)
+
+
+def _is_prior_or_constraint(cls: type) -> bool:
+    return any(base.__name__ in ("Prior", "Interval") for base in cls.__mro__ if _is_of_library(base))
+
+
+def _is_of_library(cls: type) -> bool:
+    return package_of(cls) in _LIBRARIES

@@ -1,4 +1,4 @@
-"""Check a whole repository, for `graphser verify`."""
+"""Checks a whole repository, for `graphser verify`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,19 +16,19 @@ def faults(path: Path) -> list[str]:
         database = Database(path, readonly=True, create=False)
         # In one transaction, so that what others delete meanwhile does not count as damage.
         with contextlib.closing(database), database.reading():
-            found += _faults(database)
+            found += _find_faults(database)
     except FormatError as error:
         found.append(str(error))
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(found))  # many entries may fail with one message
 
 
-def _faults(database: Database) -> Iterator[str]:
-    whole: set[chunks.Content] = set()  # a tensor that many entries share is read once
+def _find_faults(database: Database) -> Iterator[str]:
+    verified: set[chunks.Content] = set()  # a tensor that many entries share is read once
     for entry_id in catalog.all_ids(database):
         try:
-            (entry,) = entries.listed(database, [entry_id])
-            _, stored = entries.read_stored(database, entry.key, entry.version)
-            stored.verify_except(whole)
+            (entry,) = entries.read_entries(database, [entry_id])
+            stored = entries.read_stored_graph(database, entry.key, entry.version)
+            stored.source.verify_except(verified)
         except FormatError as error:
             yield str(error)
     if database.rows("PRAGMA integrity_check(1)") != [("ok",)]:

@@ -191,7 +191,7 @@ def _kernels(candidates: Any, repository: Repository | None, data: Data) -> Iter
     if isinstance(candidates, Repository):
         # A search that stores into its own candidates must find the same ones when it resumes.
         own = data.digest() if repository is not None and repository._path == candidates._path else object()
-        entries = [entry for entry in candidates._kernels() if entry.metadata.get("data") != own]
+        entries = [entry for entry in candidates._find_kernels() if entry.metadata.get("data") != own]
         for entry in {entry.key: entry for entry in entries}.values():
             yield candidates.load(entry.key, version=entry.version)
         return

@@ -239,11 +239,11 @@ def test_threads_and_pickled_copies_share_a_repository(repo):
 
 
 def die_while_writing(path):
-    def store(*arguments, original=chunks.store):
+    def store(*arguments, original=chunks.store_blocks):
         original(*arguments)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    chunks.store = store
+    chunks.store_blocks = store
     Repository(path)["net"] = nn.Linear(2000, 1000)
 
 
@@ -273,12 +273,20 @@ def test_bad_arguments_raise_our_errors_of_pythons_types(repo):
     repo["a"] = nn.ReLU()
     for kind, mistake in [
         (ValueError, lambda: Repository("a\0b")),
+        (ValueError, lambda: Repository("a\ud800b")),
         (TypeError, lambda: Repository(None)),
         (TypeError, lambda: repo.find(sort_by=["rmse", "loss"])),
     ]:
         with pytest.raises(kind) as caught:
             mistake()
         assert isinstance(caught.value, GraphserError)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="there any name after a tilde is taken for a user's")
+def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Repository("~models.db").close()
+    assert os.listdir() == ["~models.db"]
 
 
 @pytest.mark.skipif(os.name == "nt", reason="there these are real places")

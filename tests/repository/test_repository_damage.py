@@ -121,12 +121,23 @@ def test_a_read_does_not_grow_with_the_repository(tmp_path, release_one):
     assert steps_of_reading(100) == steps_of_reading(4) > 0
 
 
+def test_a_look_up_does_not_read_the_schema_again(path):
+    statements = []
+    with Repository(path) as repo:
+        repo["a"] = {}
+        repo._database._connected().set_trace_callback(statements.append)
+        assert "a" in repo
+    assert any("entries_second" in statement for statement in statements)
+    assert not any("sqlite_master" in statement for statement in statements)
+
+
 def test_a_repository_of_release_one_changes_only_with_its_first_write(path):
     shutil.copy(RELEASE_ONE, path)
     with Repository(path) as repo:
         keys, entries = list(repo), repo.find()
         with pytest.raises(KeyError):
             del repo["absent"]
+        assert list(repo) == keys  # the failed write has taken its indexes back
     assert main(["verify", str(path)]) == 0
     assert path.read_bytes() == RELEASE_ONE.read_bytes()
     with Repository(path) as repo, Repository(path, readonly=True) as reader:

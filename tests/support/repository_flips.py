@@ -81,7 +81,7 @@ def attempt(action, refusals=FormatError):
 
 def changes(repo, graph):
     """The second takes the id that the first has freed, and must inherit nothing from it."""
-    return [lambda: repo._remove(KEYS[-1], 2), lambda: repo.add(graph, key=KEYS[0])]
+    return [lambda: repo._delete(KEYS[-1], 2), lambda: repo.add(graph, key=KEYS[0])]
 
 
 class Campaign:
