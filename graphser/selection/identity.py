@@ -1,7 +1,10 @@
-"""Tell which kernels of a search are the same.
+"""Tells which kernels of a search are the same, by one of three texts.
 
-A *key* leaves out all values. An *identity* adds those that a fit cannot change, such as a frozen period.
-A *form* is an identity that also ignores which factor of a product carries the `ScaleKernel`.
+| name | what it covers | what it is for |
+|---|---|---|
+| *key* | the structure, and no values | naming a kernel in the ranking and in a repository |
+| *identity* | the key, and the values that a fit cannot change, such as a frozen period | finding a fit |
+| *form* | the identity, but not which factor of a product has the `ScaleKernel` | growing a kernel once |
 """
 
 import copy
@@ -28,7 +31,7 @@ def identity_of(kernel: Kernel) -> str:
     Repositories store it beside each fit, so a change here makes their searches start again.
     """
     identity = short_identity_of(kernel)
-    if not _can_swap_fixed_values(kernel):
+    if not _can_swap_fixed_values(kernel):  # then the short one says all, and is what release 1 stored
         return identity
     parts = [short_identity_of(part) for part in kernel.modules() if isinstance(part, Kernel)]
     return f"{identity}/{_digest(parts)}"
@@ -36,29 +39,35 @@ def identity_of(kernel: Kernel) -> str:
 
 def short_identity_of(kernel: Kernel) -> str:
     """Return the key and a digest of the fixed values, which does not say which part has which value."""
-    fixed = [
-        f"{type(module).__name__}.{name}={value}"
-        for module in kernel.modules()
-        for name, value in _fixed_values(module).items()
-    ]
+    fixed = []
+    for module in kernel.modules():
+        for name, value in _fixed_values(module).items():
+            fixed.append(f"{type(module).__name__}.{name}={value}")
     return f"{key_for(kernel)}/{_digest(fixed)}"
 
 
 def form_of(kernel: Kernel) -> Form:
-    """Return the form of a kernel."""
-    if len(terms := parts_of(kernel, AdditiveKernel)) > 1:
-        return _joined("+", [form_of(term) for term in terms])
+    """Return the form of a kernel: those of its terms or factors in sorted order, or else its identity.
+
+    The text seeds a fit's starting points, so a change here changes the result of every seeded search.
+    """
+    terms = terms_of(kernel)
+    if len(terms) > 1:
+        return _joined_form("+", [form_of(term) for term in terms])
     is_composite = any(type(part) in (AdditiveKernel, ProductKernel) for part in kernel.modules())
     if is_composite and len(factors := _factor_forms(kernel)) > 1:
-        return _joined("*", factors)
-    return _whole(kernel)
+        return _joined_form("*", factors)
+    return _undivided_form(kernel)
 
 
-def parts_of(kernel: Kernel, kind: type[Kernel]) -> list[Kernel]:
-    """Return the terms of a sum or the factors of a product, or else the kernel alone."""
-    if type(kernel) is kind and kernel.active_dims is None:
-        return [part for child in kernel.kernels for part in parts_of(child, kind)]
-    return [kernel]
+def terms_of(kernel: Kernel) -> list[Kernel]:
+    """Return the terms of a sum, however they are bracketed, or else the kernel alone."""
+    return _operands(kernel, AdditiveKernel)
+
+
+def factors_of(kernel: Kernel) -> list[Kernel]:
+    """Return the factors of a product, however they are bracketed, or else the kernel alone."""
+    return _operands(kernel, ProductKernel)
 
 
 def is_plain_scale(kernel: Kernel) -> bool:
@@ -66,21 +75,29 @@ def is_plain_scale(kernel: Kernel) -> bool:
     return _only_scales(kernel) and _scale_form(kernel).text == _scale_form(ScaleKernel(Kernel())).text
 
 
+def _operands(kernel: Kernel, operation: type[Kernel]) -> list[Kernel]:
+    if type(kernel) is not operation or kernel.active_dims is not None:
+        return [kernel]
+    return [operand for child in kernel.kernels for operand in _operands(child, operation)]
+
+
 def _factor_forms(kernel: Kernel) -> list[Form]:
     """Return the forms of a product's factors, among which each `ScaleKernel` counts as one."""
     if _only_scales(kernel):
         return [_scale_form(kernel), *_factor_forms(kernel.base_kernel)]
-    if len(factors := parts_of(kernel, ProductKernel)) > 1:
+    factors = factors_of(kernel)
+    if len(factors) > 1:
         return [form for factor in factors for form in _factor_forms(factor)]
-    is_sum = len(parts_of(kernel, AdditiveKernel)) > 1
-    return [form_of(kernel) if is_sum else _whole(kernel)]
+    is_sum = len(terms_of(kernel)) > 1
+    return [form_of(kernel) if is_sum else _undivided_form(kernel)]
 
 
 def _only_scales(kernel: Kernel) -> bool:
     """Tell whether a kernel is a `ScaleKernel` that chooses no other columns than its base does."""
     if type(kernel) is not ScaleKernel:
         return False
-    own, of_base = kernel.active_dims, kernel.base_kernel.active_dims
+    own = kernel.active_dims
+    of_base = kernel.base_kernel.active_dims
     if own is None or of_base is None:
         return own is of_base
     return own.tolist() == of_base.tolist()
@@ -95,12 +112,14 @@ def _scale_form(kernel: ScaleKernel) -> Form:
     return Form(identity_of(shell), [amplitude] if amplitude.requires_grad else [])
 
 
-def _whole(kernel: Kernel) -> Form:
+def _undivided_form(kernel: Kernel) -> Form:
+    """Return the form of a kernel that is neither a sum nor a product."""
     trainable = [parameter for parameter in kernel.parameters() if parameter.requires_grad]
     return Form(identity_of(kernel), trainable)
 
 
-def _joined(operator: str, parts: list[Form]) -> Form:
+def _joined_form(operator: str, parts: list[Form]) -> Form:
+    """Return the form of a sum or product. The count of parameters tells tied parts from untied ones."""
     parts = sorted(parts, key=lambda part: part.text)
     # A tied parameter is in several parts, and is listed once.
     parameters = dict.fromkeys(parameter for part in parts for parameter in part.parameters)
@@ -124,12 +143,13 @@ def _fixed_values(module: nn.Module) -> dict[str, object]:
     members: dict[str, object] = dict(module._parameters)
     if isinstance(module, Kernel):  # the buffers of priors and constraints are part of the key
         members = vars(module) | module._buffers | members
-    return {
-        name: value.float().tolist()
-        for name, value in members.items()
-        if isinstance(value, torch.Tensor) and not value.requires_grad and not name.startswith("_")
-    }
+    fixed: dict[str, object] = {}
+    for name, value in members.items():
+        if isinstance(value, torch.Tensor) and not value.requires_grad and not name.startswith("_"):
+            fixed[name] = value.float().tolist()
+    return fixed
 
 
 def _digest(texts: list[str]) -> str:
+    """Hash some texts, whatever their order."""
     return xxhash.xxh3_64_hexdigest(" ".join(sorted(texts)).encode())

@@ -1,4 +1,8 @@
-"""A search's results in a Repository, stored as they come and found again when it is repeated."""
+"""Stores a search's results in a repository as they come, and finds them again when the search is repeated.
+
+A fit is stored under its kernel's key. Its metadata has a hash of all that the search depends on, and the
+identity of the candidate: those two find it again. The sampler's last generation has a key of its own.
+"""
 
 import math
 from typing import Any
@@ -6,86 +10,106 @@ from typing import Any
 import xxhash
 from gpytorch.kernels import Kernel
 
-from graphser import api
 from graphser.repository import Repository
 from graphser.repository.entries import Entry
 from graphser.selection import smc
+from graphser.selection.candidates import Candidate
 from graphser.selection.data import Data
 from graphser.selection.identity import identity_of, short_identity_of
 from graphser.selection.result import Ranked
-from graphser.selection.structures import Candidate
-from graphser.selection.workers import names_in
+from graphser.selection.workers import save_kernel
 
-TAG = "select_kernel"
+_TAG = "select_kernel"
 
 
 class Journal:
-    """Without a repository it keeps nothing. `terms` are all else that the results depend on."""
+    """The stored results of one search. Without a repository it records and recalls nothing.
 
-    def __init__(self, repository: Repository | None, data: Data, method: str, *terms: Any) -> None:
+    `depends_on` is all that decides the results beside the data and the method, such as the seed. Its `repr`
+    goes into the stored hash, so a change in that makes searches start again.
+    """
+
+    def __init__(
+        self, repository: Repository | None, data: Data, method: str, depends_on: tuple[Any, ...]
+    ) -> None:
         self._repository = repository
         self._device = data.device
-        search = xxhash.xxh3_64_hexdigest(repr((data.digest(), method, terms)).encode())
-        self._facts = {"method": method, "data": data.digest(), "search": search}
-        self._unfinished = f"unfinished {method}@{search}"
-        found = [] if repository is None else repository.find(metadata=self._facts)
-        self._stored = {entry.metadata.get("candidate"): entry for entry in found}
+        search = xxhash.xxh3_64_hexdigest(repr((data.digest(), method, depends_on)).encode())
+        self._search_metadata = {"method": method, "data": data.digest(), "search": search}
+        self._population_key = f"unfinished {method}@{search}"
+        # The fields of `Ranked` to store. A probability by BIC changes with every kernel that is tried later.
+        self._scores = ["bic", "noise", "mean"]
+        if method != "bic":
+            self._scores.append("probability")
+        found = [] if repository is None else repository.find(metadata=self._search_metadata)
+        self._by_identity = {stored.metadata.get("candidate"): stored for stored in found}
+
+    # Fits.
 
     def holds(self, candidate: Candidate) -> bool:
         """Tell whether an earlier run of this search stored the candidate's fit."""
-        return self._entry_of(candidate) is not None
+        return self._find(candidate) is not None
 
     def recall(self, candidate: Candidate) -> Ranked | None:
         """Return the candidate's stored fit, if there is one, and see that its key leads to it."""
-        entry = self._entry_of(candidate)
-        if entry is None or self._repository is None:
+        stored = self._find(candidate)
+        if stored is None:
             return None
-        figures = {name: entry.metadata[name] for name in self._figures()}
-        recalled = Ranked(candidate.key, self._load(entry, candidate), **figures)
+        scores = {name: stored.metadata[name] for name in self._scores}
+        entry = Ranked(candidate.key, self._load_kernel(stored, candidate), **scores)
         # Which of two clashing candidates has the suffix depends on their order, and release 1 gave none.
-        newest = self._repository.versions(entry.key)[-1]
-        is_hidden = newest.metadata.get("candidate") not in (None, entry.metadata["candidate"])
-        if entry.key != candidate.key or is_hidden:
-            self.record(candidate, recalled)
-        return recalled
+        if stored.key != candidate.key or self._is_hidden(stored):
+            self.record(candidate, entry)
+        return entry
 
     def record(self, candidate: Candidate, entry: Ranked) -> None:
-        if self._repository is not None and math.isfinite(entry.bic):
-            figures = {name: getattr(entry, name) for name in self._figures()}
-            metadata = {**figures, **self._facts, "candidate": candidate.identity}
-            self._repository.add(entry.kernel, key=entry.key, tags=TAG, metadata=metadata)
+        """Store a candidate's fit. A failure is not stored, so the next run tries it again."""
+        if self._repository is None or not math.isfinite(entry.bic):
+            return
+        scores = {name: getattr(entry, name) for name in self._scores}
+        metadata = {**scores, **self._search_metadata, "candidate": candidate.identity}
+        self._repository.add(entry.kernel, key=entry.key, tags=_TAG, metadata=metadata)
 
-    def population(self, names: list[str]) -> smc.Population | None:
-        """Return the last generation of an interrupted sampler over these candidates."""
-        if self._repository is None or self._unfinished not in self._repository:
-            return None
-        kept, generation, tolerance, models = self._repository[self._unfinished]
-        particles = [smc.Particles(*model) for model in models]
-        return smc.Population(generation, tolerance, particles) if kept == names else None
-
-    def keep(self, names: list[str], population: smc.Population) -> None:
-        if self._repository is not None:
-            models = [list(model) for model in population.models]
-            self._repository[self._unfinished] = [names, population.generation, population.tolerance, models]
-
-    def finish(self) -> None:
-        if self._repository is not None and self._unfinished in self._repository:
-            del self._repository[self._unfinished]
-
-    def _entry_of(self, candidate: Candidate) -> Entry | None:
-        if candidate.identity in self._stored:
-            return self._stored[candidate.identity]
+    def _find(self, candidate: Candidate) -> Entry | None:
+        if candidate.identity in self._by_identity:
+            return self._by_identity[candidate.identity]
         # Release 1 stored the short identity, which several kernels can share. The stored kernel decides.
-        entry = self._stored.get(short_identity_of(candidate.kernel))
-        if entry is not None and identity_of(self._load(entry, candidate)) == candidate.identity:
-            return entry
+        stored = self._by_identity.get(short_identity_of(candidate.kernel))
+        if stored is not None and identity_of(self._load_kernel(stored, candidate)) == candidate.identity:
+            return stored
         return None
 
-    def _load(self, entry: Entry, candidate: Candidate) -> Kernel:
+    def _is_hidden(self, stored: Entry) -> bool:
+        """Tell whether the newest version of a fit's key is the fit of another candidate."""
         assert self._repository is not None
-        trust = names_in(candidate.kernel, api.dumps(candidate.kernel))
-        return self._repository.load(entry, trust=trust, device=self._device)
+        newest = self._repository.versions(stored.key)[-1]
+        return newest.metadata.get("candidate") not in (None, stored.metadata["candidate"])
 
-    def _figures(self) -> list[str]:
-        """A probability by BIC is left out: it changes with every kernel that is tried later."""
-        return ["bic", "noise", "mean"] + ([] if self._facts["method"] == "bic" else ["probability"])
+    def _load_kernel(self, stored: Entry, candidate: Candidate) -> Kernel:
+        """Load a fitted kernel, with the trust that its candidate would need."""
+        assert self._repository is not None
+        return self._repository.load(stored, trust=save_kernel(candidate.kernel).trust, device=self._device)
+
+    # The sampler's last generation.
+
+    def recall_population(self, identities: list[str]) -> smc.Population | None:
+        """Return the last generation of an interrupted sampler, if that had just these candidates."""
+        if self._repository is None or self._population_key not in self._repository:
+            return None
+        stored_identities, generation, tolerance, models = self._repository[self._population_key]
+        if stored_identities != identities:
+            return None
+        return smc.Population(generation, tolerance, [smc.Particles(*model) for model in models])
+
+    def record_population(self, identities: list[str], population: smc.Population) -> None:
+        """Store a generation. It goes as plain lists, which load with no trust."""
+        if self._repository is None:
+            return
+        models = [list(model) for model in population.models]
+        state = [identities, population.generation, population.tolerance, models]
+        self._repository[self._population_key] = state
+
+    def delete_population(self) -> None:
+        """Delete the stored generations, once the sampler has finished."""
+        if self._repository is not None and self._population_key in self._repository:
+            del self._repository[self._population_key]

@@ -1,4 +1,4 @@
-"""The Gaussian process that an entry of a ranking stands for.
+"""Builds the Gaussian process that an entry of a ranking stands for.
 
 Files store the name `graphser.selection.model.SelectedGP` and its attributes, so neither may change.
 """
@@ -17,13 +17,21 @@ from linear_operator import to_linear_operator
 from torch import Tensor
 
 from graphser.rules import Call, infers
+from graphser.selection.candidates import convert, working_copy
 from graphser.selection.data import Data
-from graphser.selection.space import gram
-from graphser.selection.structures import converted, working_copy
+from graphser.selection.space import gram_matrix
 
 
 class SelectedGP(ExactGP):
-    """An exact Gaussian process with one output, made of a likelihood, a mean and a kernel."""
+    """An exact Gaussian process with one output, made of a likelihood, a mean and a kernel.
+
+    Args:
+        train_x: The inputs of the observations.
+        train_y: Their outputs.
+        likelihood: The Gaussian likelihood, which holds the noise.
+        mean_module: The mean function.
+        covar_module: The kernel.
+    """
 
     def __init__(
         self,
@@ -41,7 +49,7 @@ class SelectedGP(ExactGP):
         """Return the prior at `x`."""
         # The matrix is dense, as in the fit. GPyTorch's lazy sum with a LinearKernel factorises the other
         # terms without their noise, and fails if they are smooth.
-        covariance = to_linear_operator(gram(self.covar_module, x))
+        covariance = to_linear_operator(gram_matrix(self.covar_module, x))
         return MultivariateNormal(self.mean_module(x), covariance)
 
     def __call__(self, x: Tensor, **kwargs: Any) -> MultivariateNormal:
@@ -56,6 +64,7 @@ class SelectedGP(ExactGP):
 
 @infers(SelectedGP)
 def _constructor_call(model: SelectedGP) -> Call:
+    """Infer the arguments that build this model, for `save`."""
     train_x = None if model.train_inputs is None else model.train_inputs[0]
     parts = {name: getattr(model, name) for name in ("likelihood", "mean_module", "covar_module")}
     return Call((), {"train_x": train_x, "train_y": model.train_targets, **parts})
@@ -72,6 +81,6 @@ def fitted_model(kernel: Kernel, noise: float, mean: float, data: Data) -> Selec
     likelihood.noise = torch.tensor(noise, dtype=torch.float64)
     mean_module = ConstantMean().double()
     mean_module.constant = torch.tensor(mean, dtype=torch.float64)
-    covar_module = converted(working_copy(kernel), data.device, torch.float64)
+    covar_module = convert(working_copy(kernel), data.device, torch.float64)
     model = SelectedGP(data.x.clone(), data.y.clone(), likelihood, mean_module, covar_module)
     return model.to(data.device).eval()

@@ -1,25 +1,32 @@
-"""The picture of a search: the best kernel's fit above, the probabilities below."""
+"""Draws a search: the best kernel's fit above, and the probabilities of the best few below."""
 
 import os
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from gpytorch.kernels import Kernel
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from graphser._terminal import printable
 from graphser.errors import GraphserError
 from graphser.selection import gaussian
-from graphser.selection.data import Data, paired
-from graphser.selection.space import gram
-from graphser.selection.structures import prepared
+from graphser.selection.candidates import copy_with_amplitudes
+from graphser.selection.data import Data, as_data
+from graphser.selection.space import gram_matrix
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _MOST_BARS = 8
-_FIT, _SEEN, _HELD_OUT = "#2a6fb0", "#333333", "#d9730d"
+_FIT_COLOUR = "#2a6fb0"
+_TRAINING_COLOUR = "#333333"
+_HELD_OUT_COLOUR = "#d9730d"
 
 
 class FittedKernel(NamedTuple):
-    """What the picture needs to know of one kernel."""
+    """What the figure needs to know of one kernel."""
 
     key: str
     kernel: Kernel
@@ -28,30 +35,39 @@ class FittedKernel(NamedTuple):
     noise: float
 
 
-def draw(ranking: list[FittedKernel], data: Data, path: str | os.PathLike[str] | None, x: Any, y: Any) -> Any:
-    """Return a figure of these kernels, which come best first. `x` and `y` are held-out data, or None."""
+class _Points(NamedTuple):
+    """Observations that are drawn in one colour."""
+
+    label: str
+    colour: str
+    data: Data
+
+
+def draw(
+    ranking: list[FittedKernel],
+    data: Data,
+    path: str | os.PathLike[str] | None,
+    held_out_x: Tensor | ArrayLike | None,
+    held_out_y: Tensor | ArrayLike | None,
+) -> "Figure":
+    """Return a figure of these kernels, which come best first, and write it to `path` if there is one."""
     try:
         from matplotlib import pyplot
         from matplotlib.figure import Figure
     except ImportError:
         raise GraphserError("Plotting needs matplotlib: pip install 'graphser[plot]'") from None
-    if (x is None) != (y is None):
-        raise GraphserError("Give both x and y of the held-out data, or neither.")
-    sets = [("fitted to", _SEEN, data)] + ([] if x is None else [("held out", _HELD_OUT, paired(x, y))])
-    if (columns := sets[-1][2].x.shape[1]) != data.x.shape[1]:
-        raise GraphserError(f"The held-out x has {columns} columns, but the search's had {data.x.shape[1]}.")
+    point_sets = [_Points("fitted to", _TRAINING_COLOUR, data)]
+    if held_out_x is not None or held_out_y is not None:
+        point_sets.append(_Points("held out", _HELD_OUT_COLOUR, _held_out_data(held_out_x, held_out_y, data)))
+
     shown = ranking[:_MOST_BARS]
-    heights = [4, 0.8 + 0.25 * len(shown)]
-    figure: Any = (pyplot.figure if path is None else Figure)(figsize=(9, sum(heights)), layout="constrained")
-    above, below = (part.subplots() for part in figure.subfigures(2, height_ratios=heights))
-    (_curve if columns == 1 else _scatter)(above, ranking[0], data, sets)
-    above.set_title(printable(ranking[0].key), parse_math=False, fontsize="medium")
-    above.legend(frameon=False)
-    bars = below.barh(range(len(shown)), [entry.probability for entry in shown], color=_FIT)
-    below.bar_label(bars, [f"{entry.probability:.2f}  (BIC {entry.bic:.0f})" for entry in shown], padding=3)
-    below.set_yticks(range(len(shown)), [printable(entry.key) for entry in shown], parse_math=False, size=8)
-    below.set(xlabel="probability", xlim=(0, 1.4), xticks=[0, 0.5, 1])
-    below.invert_yaxis()
+    heights = [4, 0.8 + 0.25 * len(shown)]  # in inches
+    # Only a figure of pyplot's can open a window. But pyplot keeps it until it is closed.
+    make_figure = pyplot.figure if path is None else Figure
+    figure: Any = make_figure(figsize=(9, sum(heights)), layout="constrained")
+    above, below = (part.subplots() for part in figure.subfigures(2, 1, height_ratios=heights))
+    _draw_fit(above, ranking[0], data, point_sets)
+    _draw_probabilities(below, shown)
     for axes in (above, below):
         axes.spines[["top", "right"]].set_visible(False)
     if path is not None:
@@ -59,26 +75,64 @@ def draw(ranking: list[FittedKernel], data: Data, path: str | os.PathLike[str] |
     return figure
 
 
-def _curve(axes: Any, best: FittedKernel, data: Data, sets: list[tuple[str, str, Data]]) -> None:
-    inputs = torch.cat([part.x for *_, part in sets])
+def _held_out_data(x: Tensor | ArrayLike | None, y: Tensor | ArrayLike | None, training: Data) -> Data:
+    if x is None or y is None:
+        raise GraphserError("Give both x and y of the held-out data, or neither.")
+    held_out = as_data(x, y)
+    columns = held_out.x.shape[1]
+    expected = training.x.shape[1]
+    if columns != expected:
+        raise GraphserError(f"The held-out x has {columns} columns, but the search's had {expected}.")
+    return held_out
+
+
+def _draw_fit(axes: "Axes", best: FittedKernel, data: Data, point_sets: list[_Points]) -> None:
+    if data.x.shape[1] == 1:
+        _draw_curve(axes, best, data, point_sets)
+    else:
+        _draw_predicted_against_observed(axes, best, data, point_sets)
+    axes.set_title(printable(best.key), parse_math=False, fontsize="medium")
+    axes.legend(frameon=False)
+
+
+def _draw_curve(axes: "Axes", best: FittedKernel, data: Data, point_sets: list[_Points]) -> None:
+    inputs = torch.cat([points.data.x for points in point_sets])
     grid = torch.linspace(inputs.min(), inputs.max(), 1000, dtype=torch.float64)
     mean, variance = _predict(best, data, grid[:, None])
-    band = [(mean + sign * 1.96 * variance.sqrt()).tolist() for sign in (-1, 1)]
-    axes.fill_between(grid.tolist(), *band, color=_FIT, alpha=0.2, linewidth=0, label="95% interval")
-    axes.plot(grid.tolist(), mean.tolist(), color=_FIT, linewidth=1, label="prediction")
-    for label, colour, part in sets:
-        axes.plot(part.x[:, 0].tolist(), part.y.tolist(), ".", color=colour, markersize=3, label=label)
+    margin = 1.96 * variance.sqrt()
+    lower = (mean - margin).tolist()
+    upper = (mean + margin).tolist()
+    axes.fill_between(
+        grid.tolist(), lower, upper, color=_FIT_COLOUR, alpha=0.2, linewidth=0, label="95% interval"
+    )
+    axes.plot(grid.tolist(), mean.tolist(), color=_FIT_COLOUR, linewidth=1, label="prediction")
+    for label, colour, observed in point_sets:
+        x = observed.x[:, 0]
+        axes.plot(x.tolist(), observed.y.tolist(), ".", color=colour, markersize=3, label=label)
     axes.set(xlabel="x", ylabel="y")
 
 
-def _scatter(axes: Any, best: FittedKernel, data: Data, sets: list[tuple[str, str, Data]]) -> None:
-    for label, colour, part in sets:
-        axes.plot(part.y.tolist(), _predict(best, data, part.x)[0].tolist(), ".", color=colour, label=label)
-    axes.axline((data.y.mean().item(),) * 2, slope=1, color=_FIT, linewidth=1)
+def _draw_predicted_against_observed(
+    axes: "Axes", best: FittedKernel, data: Data, point_sets: list[_Points]
+) -> None:
+    for label, colour, observed in point_sets:
+        predicted = _predict(best, data, observed.x).mean
+        axes.plot(observed.y.tolist(), predicted.tolist(), ".", color=colour, label=label)
+    centre = data.y.mean().item()
+    axes.axline((centre, centre), slope=1, color=_FIT_COLOUR, linewidth=1)
     axes.set(xlabel="observed y", ylabel="predicted y")
 
 
+def _draw_probabilities(axes: "Axes", ranking: list[FittedKernel]) -> None:
+    rows = range(len(ranking))
+    bars = axes.barh(rows, [each.probability for each in ranking], color=_FIT_COLOUR)
+    axes.bar_label(bars, [f"{each.probability:.2f}  (BIC {each.bic:.0f})" for each in ranking], padding=3)
+    axes.set_yticks(rows, [printable(each.key) for each in ranking], parse_math=False, size=8)
+    axes.set(xlabel="probability", xlim=(0, 1.4), xticks=[0, 0.5, 1])
+    axes.invert_yaxis()
+
+
 @torch.no_grad()
-def _predict(best: FittedKernel, data: Data, x: Tensor) -> tuple[Tensor, Tensor]:
-    joint = gram(prepared(best.kernel), torch.cat([data.x, x]))
-    return gaussian.posterior(joint, best.noise, data.y)
+def _predict(best: FittedKernel, data: Data, x: Tensor) -> gaussian.Prediction:
+    joint = gram_matrix(copy_with_amplitudes(best.kernel), torch.cat([data.x, x]))
+    return gaussian.predict(joint, best.noise, data.y)

@@ -1,10 +1,8 @@
-"""`select_kernel`: check the request, and hand it to one of the two methods."""
+"""`select_kernel`: checks the arguments, and hands the candidates to one of the two methods."""
 
-import math
 import numbers
 import secrets
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
@@ -14,27 +12,18 @@ from gpytorch.kernels import Kernel
 from numpy.typing import ArrayLike
 
 from graphser._core import interruptible
+from graphser._terminal import warn
 from graphser.errors import GraphserError
 from graphser.repository import Repository
-from graphser.selection import abc_smc, bic, smc
-from graphser.selection.data import Data, checked
+from graphser.selection import abc_smc, bic
+from graphser.selection.candidates import copy_for_each_column, make_candidates
+from graphser.selection.data import Data, as_training_data
 from graphser.selection.journal import Journal
-from graphser.selection.result import Selection, noise_verdict
-from graphser.selection.structures import (
-    Candidate,
-    is_tied_to_columns,
-    make_keys_distinct,
-    on_column,
-    prepared,
-    primed,
-)
+from graphser.selection.result import Ranked, Selection, noise_verdict
 from graphser.selection.workers import Workers
-
-_CALLER = 4  # the stack level of select_kernel's caller, beyond the frames of its decorators
 
 
 @interruptible
-@torch.inference_mode(False)
 def select_kernel(
     candidates: Kernel | Iterable[Kernel] | Mapping[Any, Kernel] | Repository,
     x: torch.Tensor | ArrayLike,
@@ -63,7 +52,7 @@ def select_kernel(
         x: The inputs, of shape `(n,)` or `(n, d)`: a tensor, array, list or pandas object.
         y: The outputs, of shape `(n,)` or `(n, 1)`.
         method: "bic" ranks by the Bayesian information criterion, and "abc-smc" by approximate Bayesian
-            computation. docs/reference/kernel-selection.md explains both.
+            computation. The reference page on kernel selection explains both.
         depth: For "bic", the most candidates to combine in one kernel, by sums and products.
         seed: The same seed gives the same result, on any executor.
         repository: Where to store each result as it comes. The same call then resumes from there.
@@ -75,7 +64,7 @@ def select_kernel(
         per_dimension: Whether to try each candidate on each column of `x`, in place of on all at once.
 
     Returns:
-        The selection, which prints as a table. Its `best` is the fitted kernel that ranks first, its
+        The selection, which shows itself as a table. Its `best` is the fitted kernel that ranks first, its
         `model()` is the Gaussian process with that kernel, its `ranking` lists all that were tried, and
         its `plot()` draws them.
 
@@ -88,127 +77,128 @@ def select_kernel(
         >>> print(result)
         >>> forecast = result.model()(new_x).mean
     """
-    _check(method, depth, seed, particles, generations, quantile)
-    _check_breadth(method, depth, beam, per_dimension)
-    if repository is not None and (not isinstance(repository, Repository) or repository._readonly):
-        raise GraphserError("Results are stored in `repository`: give a Repository that is not read-only.")
-    if executor is not None and not isinstance(executor, Executor):
-        raise GraphserError(
-            "executor is not a concurrent.futures.Executor. Of Dask, give client.get_executor()."
-        )
-    data = checked(x, y)
-    kernels = list(_kernels(candidates, repository, data))
-    if not kernels:
-        raise GraphserError("There are no kernels among the candidates. Give at least one.")
-    if per_dimension:
-        kernels = _on_each_column(kernels, data)
-    distinct = _distinct(kernels, data)
-    seed = None if seed is None else int(seed)
-    entropy = secrets.randbits(63) if seed is None else seed
-    workers = Workers(executor, data)
-    if method == "bic":
-        journal = Journal(repository, data, method, seed)
-        ranking = bic.search(distinct, data, depth, beam, entropy, workers, journal)
-    else:
-        resolution = 2 / math.sqrt(2 * len(data.y))  # two relative standard errors of a root mean square
-        settings = smc.Settings(int(particles), int(generations), float(quantile), resolution)
-        identities = sorted(candidate.identity for candidate in distinct)
-        journal = Journal(repository, data, method, seed, settings, identities)
-        ranking = abc_smc.search(distinct, data, settings, entropy, workers, journal)
-    failures = "".join(f"\n  {entry.key}: {entry.error}" for entry in ranking if entry.error is not None)
-    if ranking[0].error is not None:
-        raise GraphserError(f"No candidate could be fitted to the data:{failures}")
-    if failures:
-        warnings.warn(f"Some kernels could not be fitted, and rank last:{failures}", stacklevel=_CALLER)
+    _check_method(method, depth, beam)
+    _check_sampler(particles, generations, quantile)
+    _check_options(seed, repository, executor, per_dimension)
+    given_seed = None if seed is None else int(seed)  # the journal's, so a search with none resumes too
+    seed = secrets.randbits(63) if given_seed is None else given_seed
+
+    with torch.inference_mode(False):  # a fit needs gradients, whatever mode the caller is in
+        data = as_training_data(x, y)
+        kernels = _list_kernels(candidates, repository, data)
+        if per_dimension:
+            kernels = copy_for_each_column(kernels, data)
+        distinct = make_candidates(kernels, data)
+        workers = Workers(executor, data)
+        if method == "bic":
+            journal = Journal(repository, data, method, depends_on=(given_seed,))
+            ranking = bic.rank(distinct, data, depth, beam, seed, workers, journal)
+        else:
+            settings = abc_smc.sampler_settings(data, particles, generations, quantile)
+            identities = sorted(candidate.identity for candidate in distinct)
+            journal = Journal(repository, data, method, depends_on=(given_seed, settings, identities))
+            ranking = abc_smc.rank(distinct, data, settings, seed, workers, journal)
+
+    _report_failures(ranking)
     if verdict := noise_verdict(ranking[0], data):
-        warnings.warn(verdict, stacklevel=_CALLER)
+        warn(verdict)
     return Selection(ranking, data)
 
 
-def _check(method: Any, depth: Any, seed: Any, particles: Any, generations: Any, quantile: Any) -> None:
+def _report_failures(ranking: list[Ranked]) -> None:
+    """Warn of the kernels that could not be fitted, or raise if that is all of them."""
+    failures = [f"  {entry.key}: {entry.error}" for entry in ranking if entry.error is not None]
+    if ranking[0].error is not None:
+        raise GraphserError("\n".join(["No candidate could be fitted to the data:", *failures]))
+    if failures:
+        warn("Some kernels could not be fitted, and rank last:", *failures)
+
+
+# The user's kernels.
+
+
+def _list_kernels(candidates: Any, repository: Repository | None, data: Data) -> list[Kernel]:
+    """Return the kernels that the argument `candidates` stands for."""
+    if isinstance(candidates, Repository):
+        kernels = _load_newest_kernels(candidates, repository, data)
+    else:
+        kernels = _as_list(candidates)
+        for index, kernel in enumerate(kernels):
+            _check_kernel(index, kernel)
+    if not kernels:
+        raise GraphserError("There are no kernels among the candidates. Give at least one.")
+    return kernels
+
+
+def _load_newest_kernels(source: Repository, destination: Repository | None, data: Data) -> list[Kernel]:
+    """Load the newest kernel under each key of a repository."""
+    entries = source._find_kernels()
+    if destination is not None and destination._path == source._path:
+        # A search that stores into its own candidates must find the same ones when it resumes.
+        digest = data.digest()
+        entries = [entry for entry in entries if entry.metadata.get("data") != digest]
+    newest = {entry.key: entry for entry in entries}  # they come oldest first
+    return [source.load(entry) for entry in newest.values()]
+
+
+def _as_list(candidates: Any) -> list[Any]:
+    if isinstance(candidates, Mapping):
+        return list(candidates.values())
+    if isinstance(candidates, Kernel | str) or not isinstance(candidates, Iterable):
+        return [candidates]
+    return list(candidates)
+
+
+def _check_kernel(index: int, kernel: object) -> None:
+    if not isinstance(kernel, Kernel):
+        what = f"the class {kernel.__name__}" if isinstance(kernel, type) else f"a {type(kernel).__name__}"
+        remedy = "Give kernels, such as RBFKernel(), or a Repository."
+        raise GraphserError(f"Candidate {index} is {what}. {remedy}")
+    if kernel.batch_shape:
+        raise GraphserError(f"Candidate {index} has a batch shape, but y is one output. Build it without.")
+
+
+# The other arguments.
+
+
+def _check_method(method: object, depth: object, beam: object) -> None:
+    """Check the method, and that it can grow kernels as `depth` and `beam` ask."""
     if method not in ("bic", "abc-smc"):
         raise GraphserError(f'There is no method {method!r}. Choose "bic" or "abc-smc".')
-    counts = [("depth", depth, 1), ("particles", particles, 10), ("generations", generations, 2)]
-    for name, value, least in counts + ([] if seed is None else [("seed", seed, 0)]):
-        if not isinstance(value, numbers.Integral) or int(value) < least:
-            raise GraphserError(f"{name} is {value!r}. Give a whole number of at least {least}.")
+    _require_whole_number("depth", depth, least=1)
+    _require_whole_number("beam", beam, least=1)
+    if method == "abc-smc" and depth != 1:
+        remedy = "Leave depth out, and list the sums and products."
+        raise GraphserError(f'Only method="bic" grows kernels. {remedy}')
+    if method == "abc-smc" and beam != 1:
+        raise GraphserError('Only method="bic" grows kernels. Leave beam out.')
+    if depth == 1 and beam != 1:
+        warn(f"beam={beam} has no effect, because no kernel is grown at depth=1. Give a greater depth.")
+
+
+def _check_sampler(particles: object, generations: object, quantile: object) -> None:
+    _require_whole_number("particles", particles, least=10)
+    _require_whole_number("generations", generations, least=2)
     if not isinstance(quantile, numbers.Real) or not 0 < float(quantile) < 1:
         raise GraphserError(f"quantile is {quantile!r}. Give a number between 0 and 1.")
-    if method == "abc-smc" and depth != 1:
-        raise GraphserError(
-            'Only method="bic" grows kernels. Leave depth out, and list the sums and products.'
-        )
 
 
-def _check_breadth(method: str, depth: int, beam: Any, per_dimension: Any) -> None:
+def _check_options(seed: object, repository: object, executor: object, per_dimension: object) -> None:
+    """Check the options that both methods take."""
+    if seed is not None:
+        _require_whole_number("seed", seed, least=0)
+    if repository is not None and (not isinstance(repository, Repository) or repository._readonly):
+        raise GraphserError("Results are stored in `repository`: give a Repository that is not read-only.")
+    if executor is not None and not isinstance(executor, Executor):
+        remedy = "Of Dask, give client.get_executor()."
+        raise GraphserError(f"executor is not a concurrent.futures.Executor. {remedy}")
     if not isinstance(per_dimension, bool | np.bool_):
         raise GraphserError(
             f"per_dimension is {per_dimension!r}. Give True or False. "
             "To choose columns, build the candidates with active_dims."
         )
-    if not isinstance(beam, numbers.Integral) or int(beam) < 1:
-        raise GraphserError(f"beam is {beam!r}. Give a whole number of at least 1.")
-    if beam != 1 and method == "abc-smc":
-        raise GraphserError('Only method="bic" grows kernels. Leave beam out.')
-    if beam != 1 and depth == 1:
-        message = f"beam={beam} has no effect, because no kernel is grown at depth=1. Give a greater depth."
-        warnings.warn(message, stacklevel=_CALLER + 1)
 
 
-def _on_each_column(kernels: list[Kernel], data: Data) -> list[Kernel]:
-    """Return a copy of each kernel for each column. One that is tied to its columns stays as it is."""
-    columns = range(data.x.shape[1])
-    if len(columns) == 1:
-        return kernels
-    copies, tied = [], []
-    for index, kernel in enumerate(kernels):
-        if is_tied_to_columns(kernel):
-            copies.append(kernel)
-            tied.append(f"\n  candidate {index}: {Repository.key_for(kernel)}")
-        else:
-            copies += [on_column(kernel, column) for column in columns]
-    if tied:
-        warnings.warn(
-            "per_dimension=True leaves these as they are, because they have active_dims or ard_num_dims. "
-            f"To try one on each column, build it without:{''.join(tied)}",
-            stacklevel=_CALLER + 1,
-        )
-    return copies
-
-
-def _distinct(kernels: list[Kernel], data: Data) -> list[Candidate]:
-    """Return a candidate for the first kernel of each identity, each with a key of its own."""
-    by_identity: dict[str, Candidate] = {}
-    for kernel in kernels:
-        candidate = Candidate(primed(prepared(kernel), data.x))
-        by_identity.setdefault(candidate.identity, candidate)
-    candidates = list(by_identity.values())
-    make_keys_distinct(candidates)
-    return candidates
-
-
-def _kernels(candidates: Any, repository: Repository | None, data: Data) -> Iterator[Kernel]:
-    if isinstance(candidates, Repository):
-        # A search that stores into its own candidates must find the same ones when it resumes.
-        own = data.digest() if repository is not None and repository._path == candidates._path else object()
-        entries = [entry for entry in candidates._find_kernels() if entry.metadata.get("data") != own]
-        for entry in {entry.key: entry for entry in entries}.values():
-            yield candidates.load(entry.key, version=entry.version)
-        return
-    if isinstance(candidates, Mapping):
-        candidates = candidates.values()
-    if isinstance(candidates, Kernel | str) or not isinstance(candidates, Iterable):
-        candidates = [candidates]
-    for index, kernel in enumerate(candidates):
-        if not isinstance(kernel, Kernel):
-            what = (
-                f"the class {kernel.__name__}" if isinstance(kernel, type) else f"a {type(kernel).__name__}"
-            )
-            raise GraphserError(
-                f"Candidate {index} is {what}. Give kernels, such as RBFKernel(), or a Repository."
-            )
-        if kernel.batch_shape:
-            raise GraphserError(
-                f"Candidate {index} has a batch shape, but y is one output. Build it without."
-            )
-        yield kernel
+def _require_whole_number(name: str, value: object, least: int) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise GraphserError(f"{name} is {value!r}. Give a whole number of at least {least}.")

@@ -10,7 +10,7 @@ import torch
 from gpytorch import kernels
 
 import graphser
-from graphser.selection.data import checked
+from graphser.selection.data import as_training_data
 from graphser.selection.model import fitted_model
 
 PATH = pathlib.Path(__file__).parent / "fixtures" / "format-2" / "selected_gp.gser"
@@ -24,7 +24,7 @@ def selected_gp():
     kernel = kernels.ScaleKernel(kernels.RBFKernel()).double()
     kernel.outputscale = OUTPUTSCALE
     kernel.base_kernel.lengthscale = LENGTHSCALE
-    return fitted_model(kernel, NOISE, MEAN, checked(X, Y))
+    return fitted_model(kernel, NOISE, MEAN, as_training_data(X, Y))
 
 
 if __name__ == "__main__":

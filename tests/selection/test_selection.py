@@ -143,8 +143,9 @@ def test_priors_constraints_and_frozen_values_hold(options):
 @each_method
 def test_users_kernels_compete_and_failures_are_reported(options):
     candidates = [Broken(True), Broken(False), K.RBFKernel(ard_num_dims=3), Triangle(), K.LinearKernel()]
-    with pytest.warns(UserWarning, match="could not be fitted"):
+    with pytest.warns(UserWarning, match="could not be fitted") as caught:
         result = select_kernel(candidates, *drawn("Scale(Matern)", count=30), seed=0, **options)
+    assert caught[0].filename == __file__
     assert isinstance(result.best.base_kernel, Triangle) and result.best.base_kernel.log_width != 0
     assert [entry.error is None for entry in result.ranking] == [True, True, False, False, False]
     for cause in ("LinAlgError: singular", "not finite", "ard_num_dims=3"):

@@ -9,12 +9,12 @@ from test_selection import drawn, each_method, label
 from test_selection_resuming import counted, repo  # noqa: F401
 
 from graphser import Repository, select_kernel
-from graphser.selection import bic, fitting, search, starts, structures
-from graphser.selection.data import checked
-from graphser.selection.growth import grown
+from graphser.selection import fitting
+from graphser.selection.bic import grow
+from graphser.selection.candidates import Candidate, copy_with_amplitudes
+from graphser.selection.data import as_training_data
 from graphser.selection.identity import identity_of, short_identity_of
 from graphser.selection.space import Space
-from graphser.selection.structures import Candidate, prepared
 
 
 def frozen_at(period):
@@ -30,7 +30,7 @@ def periods_of(kernel):
 
 def cold_matrices(candidate, data, seed):
     """Return the covariance at each cold starting point, which does not depend on a kernel's spelling."""
-    cold, _, _ = starts._plan(candidate, data, seed)
+    cold = fitting.plan_fit(candidate, data, seed).cold_groups
     return Space(candidate.kernel).covariances(torch.tensor(np.concatenate(cold)), data.x)
 
 
@@ -47,20 +47,24 @@ def test_a_grown_kernel_gets_the_starting_points_of_a_candidate(spell):
     def rbf():
         return K.RBFKernel(lengthscale_prior=P.GammaPrior(2.0, 1.0)).initialize(lengthscale=3.0)
 
-    data = checked(*drawn("Scale(Periodic)", count=12))
-    alone = Candidate(prepared(spell(rbf(), K.PeriodicKernel())))
-    fitted = prepared(rbf().initialize(lengthscale=0.01))
-    children = grown(Candidate(prepared(rbf())), fitted, 0.1, [prepared(K.PeriodicKernel())])
+    data = as_training_data(*drawn("Scale(Periodic)", count=12))
+    alone = Candidate(copy_with_amplitudes(spell(rbf(), K.PeriodicKernel())))
+    fitted = copy_with_amplitudes(rbf().initialize(lengthscale=0.01))
+    children = grow(
+        Candidate(copy_with_amplitudes(rbf())), fitted, 0.1, [copy_with_amplitudes(K.PeriodicKernel())]
+    )
     (child,) = (child for child in children if child.form.text == alone.form.text)
     torch.testing.assert_close(cold_matrices(child, data, seed=3), cold_matrices(alone, data, seed=3))
 
 
 def test_a_grown_kernel_also_starts_from_its_parents_fit_in_any_order():
-    parent = Candidate(prepared(K.RBFKernel() + K.MaternKernel()))
+    parent = Candidate(copy_with_amplitudes(K.RBFKernel() + K.MaternKernel()))
     matern, rbf = K.MaternKernel().initialize(lengthscale=2.0), K.RBFKernel().initialize(lengthscale=5.0)
-    child = next(grown(parent, prepared(matern + rbf), 0.1, [prepared(K.LinearKernel())]))
-    _, warm, _ = starts._plan(child, checked(*drawn("Linear", count=12)), seed=0)
-    terms = Space(child.kernel).settle(torch.tensor(warm[0][0])).kernels
+    child = next(
+        grow(parent, copy_with_amplitudes(matern + rbf), 0.1, [copy_with_amplitudes(K.LinearKernel())])
+    )
+    warm = fitting.plan_fit(child, as_training_data(*drawn("Linear", count=12)), seed=0).warm_groups
+    terms = Space(child.kernel).kernel_at(torch.tensor(warm[0][0])).kernels
     assert [term.base_kernel.lengthscale.item() for term in terms[:2]] == pytest.approx([5.0, 2.0])
 
 
@@ -142,8 +146,8 @@ def test_per_dimension_reaches_into_products_and_names_what_it_leaves(options):
 
 
 def test_a_factor_keeps_the_columns_that_its_scale_chose():
-    base = prepared(K.ScaleKernel(K.RBFKernel(), active_dims=[1]))
-    _, product = grown(Candidate(base), base, 0.1, [base])
+    base = copy_with_amplitudes(K.ScaleKernel(K.RBFKernel(), active_dims=[1]))
+    _, product = grow(Candidate(base), base, 0.1, [base])
     assert [factor.active_dims.tolist() for factor in product.kernel.kernels] == [[1], [1]]
 
 
@@ -185,11 +189,11 @@ def test_a_frozen_layer_within_a_kernel_tells_it_apart():
 
 def test_identities_are_those_that_release_1_stored():
     assert (
-        identity_of(prepared(K.RBFKernel(active_dims=[0]) * K.RBFKernel(active_dims=[1])))
+        identity_of(copy_with_amplitudes(K.RBFKernel(active_dims=[0]) * K.RBFKernel(active_dims=[1])))
         == "Scale(RBF*RBF)@170344fe/bba2b66d977462f1"
     )
     assert (
-        identity_of(prepared(frozen_at(2.5) + K.LinearKernel()))
+        identity_of(copy_with_amplitudes(frozen_at(2.5) + K.LinearKernel()))
         == "Linear+Scale(Periodic)@738a43e2/0ad341716aa3c300"
     )
 
@@ -198,10 +202,12 @@ def test_a_search_stored_as_release_1_did_resumes_with_no_fit(repo, monkeypatch)
     x, y = drawn("Scale(Periodic)", count=20)
     candidates = [frozen_at(2.3), frozen_at(1.7), K.LinearKernel()]
     with monkeypatch.context() as release_1:
-        release_1.setattr(bic, "without_spare_scale", lambda candidate: candidate)
-        release_1.setattr(structures, "identity_of", short_identity_of)
-        for module in (bic, search):
-            release_1.setattr(module, "make_keys_distinct", lambda candidates, taken=(): None)
+        release_1.setattr("graphser.selection.bic._drop_spare_scale", lambda candidate: candidate)
+        release_1.setattr("graphser.selection.candidates.identity_of", short_identity_of)
+        for module in ("bic", "candidates"):
+            release_1.setattr(
+                f"graphser.selection.{module}.make_keys_distinct", lambda candidates, taken=(): None
+            )
         before = select_kernel(candidates, x, y, depth=2, seed=0, repository=repo)
     fits = counted(monkeypatch, fitting, "fit")
     resumed = select_kernel(candidates, x, y, depth=2, seed=0, repository=repo)

@@ -13,7 +13,7 @@ from test_selection import METHODS, Broken, drawn, each_method
 import graphser
 from graphser import GraphserError, select_kernel
 from graphser.description.formulas import kernel_formula
-from graphser.selection.data import checked
+from graphser.selection.data import as_training_data
 from graphser.selection.model import fitted_model
 
 
@@ -53,7 +53,7 @@ def test_many_points_are_solved_exactly():
     y = x.sin() + 1e-3 * torch.randn(900, generator=torch.Generator().manual_seed(0))
     kernel, new_x = K.RBFKernel().double(), torch.tensor([3.3, 100.5])
     mean, _ = textbook_posterior(kernel, 1e-6, 0.0, x, y, new_x)
-    torch.testing.assert_close(fitted_model(kernel, 1e-6, 0.0, checked(x, y))(new_x).mean, mean)
+    torch.testing.assert_close(fitted_model(kernel, 1e-6, 0.0, as_training_data(x, y))(new_x).mean, mean)
 
 
 def test_the_model_loads_with_no_trust_in_a_new_process(tmp_path):

@@ -56,16 +56,30 @@ def test_an_interrupted_search_by_bic_resumes(repo, monkeypatch):
 
 def test_an_interrupted_sampler_resumes(repo, monkeypatch):
     options = {"method": "abc-smc", "particles": 50, "quantile": 0.7, "seed": 0}
-    generations = counted(monkeypatch, smc, "_generation")
+    generations = counted(monkeypatch, smc, "_run_generation")
     whole = select_kernel(candidates(), X, Y, **options)
     needed = len(generations)
-    generations = counted(monkeypatch, smc, "_generation", interrupt_at=2)
+    generations = counted(monkeypatch, smc, "_run_generation", interrupt_at=2)
     with pytest.raises(KeyboardInterrupt):
         select_kernel(candidates(), X, Y, repository=repo, **options)
     for _ in range(2):
         assert str(select_kernel(candidates(), X, Y, repository=repo, **options)) == str(whole)
         assert len(generations) == needed + 1
     assert sorted(repo) == sorted(entry.key for entry in whole.ranking)
+
+
+@pytest.mark.parametrize(
+    ("options", "search"),
+    [
+        ({}, "d8c004723c6bb054"),
+        ({"method": "abc-smc", "particles": 10, "generations": 2}, "5dc2f95c1555c3c3"),
+    ],
+)
+def test_the_hashes_that_find_a_stored_search_never_change(repo, options, search):
+    x, y = [1, 2, 3, 4, 5], [1, 2.1, 2.9, 4.2, 5]
+    select_kernel([K.LinearKernel()], x, y, seed=0, repository=repo, **options)
+    (entry,) = repo.find()
+    assert (entry.metadata["data"], entry.metadata["search"]) == ("5a1f606d0e1cc723", search)
 
 
 @each_method

@@ -7,16 +7,16 @@ from scipy import stats
 from test_selection import Triangle, drawn
 
 from graphser import select_kernel
-from graphser.selection import fitting, smc
-from graphser.selection.data import checked
+from graphser.selection import abc_smc, smc
+from graphser.selection.candidates import copy_with_amplitudes
+from graphser.selection.data import as_training_data
 from graphser.selection.priors import Priors
 from graphser.selection.space import Space
-from graphser.selection.structures import prepared
 
 
 def sampled(measure, hints, seed):
     settings = smc.Settings(particles=1000, generations=5, quantile=0.5)
-    return list(smc.populations([np.array(hint) for hint in hints], measure, settings, seed))
+    return list(smc.sample([np.array(hint) for hint in hints], measure, settings, seed))
 
 
 @pytest.mark.parametrize("hints", [([0.5], [0.5]), ([0.9], [0.5]), ([0.5, 0.1, 0.9], [0.3])])
@@ -58,10 +58,10 @@ def on_the_root():
     ],
 )
 def test_draws_follow_the_kernels_prior_or_the_default(kernel, quantile):
-    priors = Priors(kernel.double(), checked(range(10), range(10)))
+    priors = Priors(kernel.double(), as_training_data(range(10), range(10)))
     for level in (0.2, 0.5, 0.9):
-        point = torch.tensor(priors.at(np.full((1, 2), level))[0])
-        assert Space(kernel).settle(point).lengthscale.item() == pytest.approx(quantile(level), rel=0.04)
+        point = torch.tensor(priors.points_at(np.full((1, 2), level))[0])
+        assert Space(kernel).kernel_at(point).lengthscale.item() == pytest.approx(quantile(level), rel=0.04)
 
 
 def test_a_prior_on_two_hyperparameters_is_for_bic_only():
@@ -82,12 +82,13 @@ def test_a_prior_on_two_hyperparameters_is_for_bic_only():
     ],
 )
 def test_the_distance_is_the_error_of_really_leaving_each_point_out(make, batched):
-    kernel, data = prepared(make()), checked(*drawn("Scale(Matern)", count=8))
+    kernel, data = copy_with_amplitudes(make()), as_training_data(*drawn("Scale(Matern)", count=8))
     priors = Priors(kernel, data)
-    points = priors.at(np.random.default_rng(0).random((4, priors.space.size)))
-    for point, error in zip(torch.tensor(points), fitting.errors(kernel, data, points)):
+    points = priors.points_at(np.random.default_rng(0).random((4, priors.space.size)))
+    for point, error in zip(torch.tensor(points), abc_smc.prediction_errors(kernel, data, points)):
         matrix = (
-            Space(kernel).settle(point)(data.x).to_dense().detach() + point[-1].exp() * torch.eye(8).double()
+            Space(kernel).kernel_at(point)(data.x).to_dense().detach()
+            + point[-1].exp() * torch.eye(8).double()
         )
         misses = []
         for left in range(8):
