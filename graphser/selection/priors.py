@@ -40,6 +40,7 @@ _LEEWAY = 12.0  # how far beyond its prior's range a fit may take a coordinate
 _DRAWS = 20_000
 _FEWEST_USABLE_DRAWS = 20
 _GRID = torch.linspace(-30, 30, 6001, dtype=torch.float64)  # of coordinates
+_GRID_ERROR = 1e-4  # more than interpolating on the grid can put a draw outside its prior's support
 
 
 class Bounds(NamedTuple):
@@ -108,8 +109,9 @@ class Priors:
         lower = lowest - _LEEWAY
         upper = highest + _LEEWAY
         for parameter in self._with_bounded_prior:
-            lower[parameter.indices] = lowest[parameter.indices]
-            upper[parameter.indices] = highest[parameter.indices]
+            middle = self._table[_MEDIAN_ROW, parameter.indices]
+            lower[parameter.indices] = middle.minimum(lowest[parameter.indices] + _GRID_ERROR)
+            upper[parameter.indices] = middle.maximum(highest[parameter.indices] - _GRID_ERROR)
         for parameter, shortest in self._shortest_periods.items():
             lower[parameter.indices] = shortest
         return Bounds(np.from_dlpack(lower), np.from_dlpack(upper))

@@ -124,6 +124,15 @@ def test_a_seed_repeats_and_nothing_outside_changes(options):
     assert all(p.dtype == torch.float32 and not p.any() for kernel in kernels for p in kernel.parameters())
 
 
+@pytest.mark.filterwarnings("ignore:The best kernel is no better")
+@pytest.mark.parametrize(("low", "high"), [(4.0, 5.0), (2.0, 2.5), (3.0, 3.01), (0.001, 0.002)])
+def test_a_fit_may_end_at_the_edge_of_a_bounded_prior(low, high):
+    x = torch.linspace(0, 10, 30)
+    kernel = K.RBFKernel(lengthscale_prior=P.UniformPrior(low, high))
+    best = select_kernel([kernel], x, torch.sin(x) + 0.3 * torch.sin(7 * x), seed=0).best
+    assert low <= best.base_kernel.lengthscale <= high
+
+
 @each_method
 def test_priors_constraints_and_frozen_values_hold(options):
     frozen = [K.PeriodicKernel().initialize(period_length=period) for period in (1.7, 2.3)]
