@@ -61,7 +61,7 @@ def _named_from(root_node: str, restored: Restored) -> Restored:
 
 def as_restored(obj: Any) -> Restored:
     """Describe a live object as a load would have, with its modules and optimizers under the same names."""
-    walker = Walker(live=True, lenient=True, by_attributes=True)
+    walker = Walker.for_viewing()
     graph = walker.walk(obj)
     tops = {name: walker.objects[name] for name in outermost(graph)}
     # An optimizer inside a further object, as in Pyro, is that object's to manage, unless it is a scheduler.

@@ -346,7 +346,7 @@ class GraphManager:
 
     def _walk(self, root: Any, *, to_store: bool = False) -> _Walk:
         """Describe a live object. Unless that is `to_store` it, pass over what cannot be saved."""
-        walker = StateDictWalker() if to_store else Walker(live=True, lenient=True, by_attributes=True)
+        walker = StateDictWalker() if to_store else Walker.for_viewing()
         walker.chosen = self._chosen_names
         graph = walker.walk(root)
         return _Walk(graph, walker.objects, walker.memo.keys())

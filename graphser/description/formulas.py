@@ -37,7 +37,7 @@ def kernel_formula(kernel: Any) -> str:
         >>> kernel_formula(ScaleKernel(MaternKernel(1.5)))
         '0.693 × Matern(nu=1.5, lengthscale=0.693)'
     """
-    walker = _core.Walker(live=True, lenient=True, by_attributes=True)
+    walker = _core.Walker.for_viewing()
     graph = walker.walk(kernel)
     return printable(formula(Node(graph, "", walker.objects)))
 

@@ -15,7 +15,7 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from graphser._changes import clear_caches
+from graphser._core import clear_caches
 from graphser.distributed import shards
 from graphser.distributed.reachable import Reachable
 from graphser.distributed.shards import StoredShards, is_placeholder

@@ -91,6 +91,11 @@ class ObjectEntry(NamedTuple):
     state_setter: Term = None  # the function that takes the place of `__setstate__`, or "attributes" for none
 
 
+def object_fields(entry: Entry) -> dict[str, Term]:
+    """Give the fields of an `ObjectEntry` by name, also for a forged entry that has too few or too many."""
+    return dict(zip(ObjectEntry._fields, entry))
+
+
 class InnerFunctionEntry(NamedTuple):
     """A lambda or inner function. The file holds what finds its code again, and never the code."""
 

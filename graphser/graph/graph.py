@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from graphser.graph import blocks
 from graphser.graph.blocks import Block, Source, TensorSpec
 from graphser.graph.descriptors import Fingerprint, NodeDescriptor
-from graphser.graph.entries import OBJECT_KINDS, Entry, ObjectEntry, TensorEntry, entry_of
+from graphser.graph.entries import OBJECT_KINDS, Entry, TensorEntry, entry_of, object_fields
 from graphser.graph.state_dicts import StateDict
 from graphser.graph.terms import Name, NodePointer, ParamPointer, TensorRef, Term, ValueRef, references
 
@@ -161,8 +161,7 @@ def called_names(graph: Graph, indices: Iterable[int]) -> set[Name]:
     for index in indices:
         entry = graph.values[index]
         if entry[0] in OBJECT_KINDS:
-            # Not through `ObjectEntry`: an audit must also read an entry of another length.
-            fields = dict(zip(ObjectEntry._fields, entry))
+            fields = object_fields(entry)
             called = [fields.get("state_setter"), None if entry[0] == "object" else fields.get("builder")]
             names.update(term for term in called if type(term) is Name)
     return names

@@ -8,9 +8,9 @@ from graphser.graph.entries import (
     MAPPING_KINDS,
     OBJECT_KINDS,
     MappingEntry,
-    ObjectEntry,
     entry_of,
     entry_or_tuple,
+    object_fields,
     pairs_of,
 )
 from graphser.graph.graph import Graph, called_names, owned, within
@@ -76,8 +76,7 @@ def attributes_of(graph: Graph, term: Term) -> dict[Any, Term]:
     entry = entry_of(graph, term)
     if entry[0] not in OBJECT_KINDS:
         return {}
-    fields = dict(zip(ObjectEntry._fields, entry))  # a forged entry may have another length
-    return entries_in(graph, fields.get("state"))
+    return entries_in(graph, object_fields(entry).get("state"))
 
 
 def find_node(graph: Graph, path: object) -> str | None:

@@ -17,8 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphser._changes import clear_caches
-from graphser._core import objects_in, rules_for, state_with_slots
+from graphser._core import clear_caches, objects_in, rules_for, state_with_slots
 
 PLAIN_TYPES = {type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device}
 """Immutable types, whose values can be kept and compared as they are."""

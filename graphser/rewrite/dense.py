@@ -215,7 +215,7 @@ class _NetworkRewriter:
         part = self._part(node, getattr(step.target, "__name__", repr(step.target)))
         step = dense_layers.pointwise_step(part, step, grids[0], self._source._steps)
         has_its_arguments = all(read in self._dense._steps for read in step.reads())
-        part.require(has_its_arguments, "uses a tensor's size, which changes")
+        part.require(has_its_arguments, "uses a tensor's size, which changes, or a training flag")
         self._join_branches(part, node, step, grids)
 
     def _join_branches(self, part: Part, node: str, step: Step, grids: list[Grid]) -> None:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
-from graphser._changes import clear_caches
 from graphser._core import (
     Location,
+    clear_caches,
     descendants,
     graph_to_save,
     interruptible,

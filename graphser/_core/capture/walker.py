@@ -8,7 +8,7 @@ import enum
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -102,6 +102,11 @@ class Walker(Encoder):
         self._outdated: dict[Name, Any] = {}  # classes and functions whose names now stand for other code
         self._older_code: dict[str, Fingerprint] = {}  # for classes with an instance that still needs it
         self._shadowed: dict[tuple[type, tuple[str, ...]], tuple[str, ...]] = {}
+
+    @classmethod
+    def for_viewing(cls) -> Self:
+        """Start a walk that shows any live object as it is, whether or not it could be saved."""
+        return cls(live=True, lenient=True, by_attributes=True)
 
     @interruptible
     def walk(self, obj: Any, metadata: Mapping[Any, Any] | None = None) -> Graph:
