@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from graphser._core.caching import cached_property
     from graphser._core.calls import argument_value, replace_arguments
+    from graphser._core.capture.describing import Describer, same_value
     from graphser._core.capture.listening import recording_paused
     from graphser._core.capture.live_state_dict import live_state_dict
     from graphser._core.capture.recording import recorded_call, set_call
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
         NON_PERSISTENT,
         RECORDING,
         TABLES,
+        Contents,
         blank_state,
         descendants,
         is_hook_table,
@@ -59,6 +61,7 @@ if TYPE_CHECKING:
         modules_in,
         objects_in,
         own_tensors,
+        stored_state,
         undoing_member_changes,
     )
     from graphser._core.storage.addresses import (
@@ -100,6 +103,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "caching": ["cached_property"],
     "calls": ["argument_value", "replace_arguments"],
+    "capture.describing": ["Describer", "same_value"],
     "capture.listening": ["recording_paused"],
     "capture.live_state_dict": ["live_state_dict"],
     "capture.recording": ["recorded_call", "set_call"],
@@ -137,6 +141,7 @@ _EXPORTS = {
         "NON_PERSISTENT",
         "RECORDING",
         "TABLES",
+        "Contents",
         "blank_state",
         "descendants",
         "is_hook_table",
@@ -144,6 +149,7 @@ _EXPORTS = {
         "modules_in",
         "objects_in",
         "own_tensors",
+        "stored_state",
         "undoing_member_changes",
     ],
     "storage.addresses": ["InvalidTargetError", "absolute_location", "beside", "require_valid_path"],
