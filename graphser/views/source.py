@@ -1,13 +1,16 @@
-"""`to_python`: a model as source code."""
+"""Writes a model as source code: `to_python`. The `code` package has the algorithm."""
 
 import warnings
 
 import torch
 
-from graphser._core import NEVER, interruptible, modules_in, own_tensors, recording_paused
+from graphser._core import NEVER, TensorWrites, interruptible, recording_paused
 from graphser.errors import GraphserError
-from graphser.graph import Graph
-from graphser.views.code.modules import Writer
+from graphser.graph import Graph, Name
+from graphser.graph.parts import reachable
+from graphser.views.code.dry_run import DryRun, SpoiltByConstructor
+from graphser.views.code.tensors import refuse_overlaps
+from graphser.views.code.writer import Writer
 from graphser.views.plotting import ModelOrFile
 from graphser.views.reading import graph_of
 
@@ -36,10 +39,12 @@ def to_python(model_or_file: ModelOrFile) -> str:
     """
     graph = graph_of(model_or_file)
     graph.source.require_blocks()  # before the limits are set by their sizes
-    if evaluators := sorted(filter(NEVER.covers, graph.names)):
+    part = reachable(graph, graph.root)
+    if evaluators := sorted(filter(NEVER.covers, part.names)):
         raise GraphserError(
             f"The model names {', '.join(evaluators)}, which would run text as code. Remove that."
         )
+    refuse_overlaps(graph, part.nodes)
     try:
         with recording_paused(), torch.inference_mode(False), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # those of the constructors that are tried out
@@ -51,12 +56,15 @@ def to_python(model_or_file: ModelOrFile) -> str:
 
 
 def _write(graph: Graph) -> str:
-    writer = Writer(graph)
-    writes = writer.simulation.writes
-    try:
-        return writer.write()
-    finally:  # the constructors that were tried out leave nothing changed or uninitialised behind
-        modules = modules_in(list(writer.simulation.modules.values()))
-        writes.undo([tensor for module in modules for tensor in own_tensors(module)])
-        del writer, modules
-        writes.apply_to_survivors()
+    """Write the script, and start again without any constructor that spoils the dry run."""
+    avoided: set[Name] = set()
+    while True:
+        writes = TensorWrites()
+        dry_run = DryRun(graph, writes)
+        try:
+            return Writer(dry_run, avoided).write()
+        except SpoiltByConstructor as spoilt:
+            avoided.add(spoilt.cls)
+        finally:  # the constructors leave no tensor changed, and none that they have cached uninitialised
+            dry_run.close()
+            writes.apply_to_survivors()

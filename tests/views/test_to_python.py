@@ -211,3 +211,129 @@ def test_a_model_that_has_been_compiled():
     torch.compile(model, backend="eager")(zoo.data(3, 2))
     source = graphser.to_python(model)
     assert "Parameter" not in source and run(source).state_dict().keys() == model.state_dict().keys()
+
+
+class InBothModes(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.fc = nn.Linear(2, 2)
+        self.function = function
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def with_gradients(model, x):
+    with torch.enable_grad():
+        return model.fc(x)
+
+
+def twice_in_training(model, x):
+    return model.fc(model.fc(x)) if model.training else model.fc(x)
+
+
+@pytest.mark.parametrize("function", [with_gradients, twice_in_training])
+def test_the_conditions_of_a_traced_step(function):
+    x = zoo.data(3, 2)
+    model = InBothModes(function)
+    net = graphser.trace(model, (x,))
+    built = rebuilt(net, graphser.to_python(stored(net)))
+    for training in (True, False):
+        with torch.no_grad():
+            got, want = built.train(training)(x), model.train(training)(x)
+        assert torch.equal(got, want) and got.requires_grad == want.requires_grad
+
+
+def test_a_shared_module_keeps_its_mode_and_stays_frozen():
+    shared = nn.Sequential(nn.Linear(2, 2), nn.Dropout())
+    model = nn.Sequential(shared, nn.Sequential(*[nn.Linear(2, 2) for _ in range(3)], shared))
+    model.eval()[1].train().requires_grad_(False)
+    shared.eval().requires_grad_(True)
+    rebuilt(model)
+
+
+def test_a_mostly_frozen_model_is_frozen_in_one_statement():
+    model = nn.Sequential(*[nn.Linear(2, 2) for _ in range(9)]).requires_grad_(False)
+    model[8].requires_grad_(True)
+    assert graphser.to_python(model).endswith("model.requires_grad_(False)\nmodel[8].requires_grad_(True)\n")
+
+
+def test_tensors_with_attributes():
+    model = nn.Linear(2, 2)
+    model.weight.decays = False
+    model.scale = nn.Buffer(zoo.data(2), persistent=False)
+    vars(model)["unregistered"] = nn.Buffer(zoo.data(3))
+    rebuilt(model, graphser.to_python(stored(model)))
+
+
+def test_large_tensors_that_follow_a_rule():
+    model = nn.Identity()
+    model.positions = torch.arange(20_000).expand(1, -1)
+    model.constant = torch.full((200, 200), -1e4).half()
+    model.register_buffer("mask", torch.ones(1, 200, 200, dtype=torch.bool).tril(), persistent=False)
+    assert len(graphser.to_python(model).splitlines()) < 15
+    rebuilt(model, graphser.to_python(stored(model)))
+    model.positions[0, -1] = 0
+    with pytest.raises(graphser.GraphserError, match="positions as code: it holds 20,000 numbers"):
+        graphser.to_python(model)
+
+
+class Settings:
+    def __init__(self):
+        self.built = 0
+        self.widths = [2]
+
+
+class CountsInItsSettings(nn.Module):
+    def __init__(self, settings):
+        super().__init__()
+        settings.built += 1
+        settings.widths.append(3)
+        self.settings = settings
+
+
+class Appends(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        body.add_module(f"extra{len(body._modules)}", nn.ReLU())
+        self.body = body
+
+
+def test_constructors_that_change_their_arguments():
+    body = InBothModes(with_gradients)
+    with graphser.GraphManager():
+        model = nn.Sequential(CountsInItsSettings(Settings()), Appends(body))
+    rebuilt(model)
+
+
+class KeepsAList(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.unregistered = {"steps": [nn.Dropout(0.1)]}
+
+
+def test_a_module_in_a_plain_container_is_edited_in_place():
+    with graphser.GraphManager():
+        model = KeepsAList()
+    model.unregistered["steps"][0].p = 0.2
+    assert "Dropout" not in graphser.to_python(model)
+    rebuilt(model)
+
+
+def test_one_entry_of_a_checkpoint(tmp_path, capsys):
+    model = zoo.trained_resnet()
+    path = str(tmp_path / "checkpoint.gser")
+    graphser.save({"model": model, "optimizer": torch.optim.SGD(model.parameters()), "epoch": 3}, path)
+    assert main(["code", path]) != 0
+    assert "--only" in capsys.readouterr().err
+    for key, part in (("model", model), ("model.fc", model.fc)):
+        assert main(["code", path, "--only", key]) == 0
+        rebuilt(part, capsys.readouterr().out)
+
+
+def test_a_node_has_the_values_of_a_tensor_that_only_the_rest_registers(tmp_path, capsys):
+    model = nn.Sequential(nn.Identity(), nn.Embedding(20, 4))
+    model[0].tables = [model[1].weight]
+    graphser.save(model, tmp_path / "model.gser")
+    assert main(["code", str(tmp_path / "model.gser"), "--only", "0"]) == 0
+    rebuilt(model[0], capsys.readouterr().out)

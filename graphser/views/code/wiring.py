@@ -1,98 +1,117 @@
-"""A Network as the calls that wire it. One that these cannot express gets its steps as an attribute."""
+"""Writes a Network as the calls that wire it. Where these will not do, its steps are set as an attribute."""
+
+from typing import NamedTuple
 
 from graphser.graph import Graph, SplitDescriptor, Term
-from graphser.graph.entries import entry_of
+from graphser.graph.entries import entry_or_tuple
 from graphser.graph.graph import within
+from graphser.views.code.editor import CHILDREN, ModuleEditor
 from graphser.views.code.script import Code, Shared, call, quoted
-from graphser.views.code.simulation import identity
-from graphser.views.code.writer_state import WriterState
-from graphser.views.reading import VALUE, StoredStep, children, flows, is_object_of, mapping, steps
+from graphser.views.code.stored import key_of
+from graphser.views.reading import STEP, VALUE, StoredStep, children, flows, is_object_of, mapping, steps
+
+ATTRIBUTES = "_steps", "_result"  # what the calls set
 
 
-def wire(writer: WriterState, name: str) -> None:
-    graph, node, place, values = writer.graph, writer.nodes[name], writer.places[name], writer.values
-    wired, result, layers = steps(graph, node), node.attributes.get("_result"), children(node)
-    if not wired or vars(place.draft).get("_steps") != {} or not _is_plain(writer, name, wired):
-        return
+class _SplitArguments(NamedTuple):
+    parts: Term
+    dim: Term
+
+
+def wire(editor: ModuleEditor) -> bool:
+    """Write the calls that wire a new Network, and tell whether the module is one that they can make."""
+    saved = steps(editor.graph, editor.node)
+    if not saved or vars(editor.module).get("_steps") != {} or not _can_be_wired(editor, saved):
+        return False
     outputs: dict[str, Shared] = {}
-
-    def name_values(terms: Term) -> None:
-        for ref in within(graph, terms):
-            if is_object_of(graph, ref, VALUE):
-                source, index = flows(graph, ref)[0]
-                values.known[identity(ref)] = (
-                    outputs[source] if index is None else (outputs[source], f"[{index:d}]")
-                )
-
-    for key, step in wired.items():
-        name_values((step.args, step.kwargs))
-        arguments = values.each(step.args)
-        code: Code
-        if step.kind == "input":
-            code = call((place.code, ".input"), quoted(key))
-        elif step.kind == "module" and (parts := _split_arguments(writer, layers[key])):
-            code = call(
-                (place.code, ".split"),
-                quoted(key),
-                *arguments,
-                values.code(parts[0]),
-                dim=values.code(parts[1]),
-            )
-            split = writer.simulation.find(writer.nodes[layers[key]].cls)
-            place.draft._modules[key] = split(
-                *writer.simulation.arguments.decode(writer.nodes[layers[key]].args)
-            )
-        else:
-            operation = writer.reference(layers[key]) if step.kind == "module" else values.code(step.target)
-            keywords = values.keywords(mapping(graph, step.kwargs))
-            code = call((place.code, ".add"), quoted(key), operation, *arguments, **keywords)
-            if step.kind == "module":
-                place.draft._modules[key] = writer.simulation.modules[layers[key]]
-        outputs[key] = Shared(code, key, named=True)
-        writer.script.add(outputs[key])
+    for key, step in saved.items():
+        _spell_values(editor, (step.args, step.kwargs), outputs)
+        outputs[key] = Shared(_call_for(editor, key, step), key, named=True)
+        editor.script.add(outputs[key])
+    result = editor.node.attributes.get("_result")
     if result is not None:
-        name_values(result)
-        place.call("output", *values.each(result if type(result) is tuple and len(result) > 1 else [result]))
-    writer.written |= {(name, "_steps"), (name, "_result")}
+        _spell_values(editor, result, outputs)
+        several = type(result) is tuple and len(result) > 1
+        editor.write_call("output", *editor.expressions.each(result if several else [result]))
+    return True
 
 
-def _is_plain(writer: WriterState, name: str, wired: dict[str, StoredStep]) -> bool:
+def _spell_values(editor: ModuleEditor, term: Term, outputs: dict[str, Shared]) -> None:
+    """Have each `Value` in a term written as the variable that holds its step's output."""
+    for ref in within(editor.graph, term):
+        if is_object_of(editor.graph, ref, VALUE):
+            source, index = flows(editor.graph, ref)[0]
+            code = outputs[source] if index is None else (outputs[source], f"[{index:d}]")
+            editor.expressions.known[key_of(ref)] = code
+
+
+def _call_for(editor: ModuleEditor, key: str, step: StoredStep) -> Code:
+    """Return the call that adds a step, and give the dry run's Network any layer that it adds."""
+    expressions = editor.expressions
+    if step.kind == "input":
+        return call((editor.code, ".input"), quoted(key))
+    arguments = expressions.each(step.args)
+    if step.kind == "module" and (split := _split_arguments(editor, key)):
+        node = editor.graph.nodes[children(editor.node)[key]]
+        split_class = editor.dry_run.resolve(node.cls)
+        editor.table(CHILDREN)[key] = split_class(*editor.dry_run.arguments.decode(node.args))
+        parts = expressions.code(split.parts)
+        return call((editor.code, ".split"), quoted(key), *arguments, parts, dim=expressions.code(split.dim))
+    if step.kind == "module":
+        operation = expressions.code(editor.node.children[key])
+        editor.table(CHILDREN)[key] = editor.dry_run.modules[children(editor.node)[key]]
+    else:
+        operation = expressions.code(step.target)
+    keywords = expressions.keywords(mapping(editor.graph, step.kwargs))
+    return call((editor.code, ".add"), quoted(key), operation, *arguments, **keywords)
+
+
+def _can_be_wired(editor: ModuleEditor, saved: dict[str, StoredStep]) -> bool:
     """Tell whether `input`, `add`, `split` and `output` would make just these steps."""
-    graph, node = writer.graph, writer.nodes[name]
-    layers, cls, result = children(node), type(writer.places[name].draft), node.attributes.get("_result")
-    done: set[str] = set()
-    splits: set[str] = set()
+    graph = editor.graph
+    stored_steps = mapping(graph, editor.node.attributes["_steps"]).values()
+    # These calls make no `ConditionalStep`, nor any other class with fields that `StoredStep` does not show.
+    if not all(is_object_of(graph, term, STEP) for term in stored_steps):
+        return False
+    is_split: dict[str, bool] = {}  # for each step so far
 
-    def is_readable(terms: Term) -> bool:
-        return all(s in done and (s in splits) == (index is not None) for s, index in flows(graph, terms))
+    def has_variables(term: Term) -> bool:
+        """Tell whether the values in a term are of earlier steps, and indexed if and only if split."""
+        return all(is_split.get(source) == (index is not None) for source, index in flows(graph, term))
 
-    for key, step in wired.items():
-        is_layer = step.kind == "module" and step.target == key and key in layers and not hasattr(cls, key)
-        if not (is_layer or step.kind in ("input", "function")) or step.no_grad or not key or "." in key:
+    for key, step in saved.items():
+        if not _can_be_added(editor, key, step) or not has_variables((step.args, step.kwargs)):
             return False
-        if not is_readable((step.args, step.kwargs)):
-            return False
-        done.add(key)
-        if is_layer and _split_arguments(writer, layers[key]):
-            splits.add(key)
-    return result is None or (is_readable(result) and _has_only_values(graph, result))
+        is_split[key] = step.kind == "module" and _split_arguments(editor, key) is not None
+    result = editor.node.attributes.get("_result")
+    return result is None or (has_variables(result) and _holds_only_values(graph, result))
 
 
-def _has_only_values(graph: Graph, term: Term) -> bool:
-    """`output` would take a string for the name of a node."""
-    kind, *fields = ("list", *term) if type(term) is tuple else entry_of(graph, term)
-    if kind in ("list", "dict"):
-        return all(_has_only_values(graph, item) for item in (fields if kind == "list" else fields[1::2]))
+def _can_be_added(editor: ModuleEditor, key: str, step: StoredStep) -> bool:
+    if step.no_grad or not key or "." in key:
+        return False
+    if step.kind == "module":  # `add` makes it the child of the step's own name
+        return step.target == key and key in children(editor.node) and not hasattr(type(editor.module), key)
+    return step.kind in ("input", "function")
+
+
+def _holds_only_values(graph: Graph, term: Term) -> bool:
+    """Tell whether a result holds no constant. `output` would take a string for the name of a node."""
+    kind, *fields = entry_or_tuple(graph, term)
+    if kind in ("tuple", "list"):
+        return all(_holds_only_values(graph, item) for item in fields)
+    if kind == "dict":
+        return all(_holds_only_values(graph, item) for item in mapping(graph, term).values())
     return is_object_of(graph, term, VALUE)
 
 
-def _split_arguments(writer: WriterState, name: str) -> tuple[Term, Term] | None:
-    """Return the parts and the dimension, if `Network.split` makes this node."""
-    node = writer.nodes[name]
-    if isinstance(node, SplitDescriptor) and not node.kwargs and writer.simulation.find(node.cls):
+def _split_arguments(editor: ModuleEditor, key: str) -> _SplitArguments | None:
+    """Return the arguments for `Network.split`, if that makes the layer with this key."""
+    node = editor.graph.nodes[children(editor.node)[key]]
+    if isinstance(node, SplitDescriptor) and not node.kwargs:
         match node.args:
-            case ("torch.tensor_split", (int(parts),), {"dim": dim}):
-                return parts, dim
+            case ("torch.tensor_split", (int(count),), {"dim": dim}):
+                return _SplitArguments(count, dim)
             case ("torch.split_with_sizes", (list(sizes),), {"dim": dim}):
-                return sizes, dim
+                return _SplitArguments(sizes, dim)
     return None

@@ -1,0 +1,246 @@
+"""Builds what the script would have built so far, and compares that with what was saved.
+
+It imports and runs only the classes of a live model and those of the default table.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Container, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphser._core import (
+    RECORDING,
+    TABLES,
+    Budget,
+    Contents,
+    Decoder,
+    Describer,
+    OverBudget,
+    Placement,
+    Resolver,
+    Sandbox,
+    TensorStore,
+    TensorWrites,
+    blank_state,
+    meta_shapes,
+    modules_in,
+    own_tensors,
+    same_value,
+    stored_state,
+)
+from graphser.errors import FormatError, GraphserError, Unresolved
+from graphser.graph import Graph, Name, TensorRef, Term
+from graphser.graph.terms import ATOMS
+from graphser.rules import INCIDENTAL, Call, rules_for
+from graphser.views.code.stored import TermKey, branch, key_of, nodes_in
+
+_MAY_BE_CHANCE = 64  # elements of an integer tensor; a small random mask can equal the saved one by luck
+_NOT_THE_CONSTRUCTORS_FAULT = FormatError, OverBudget, RecursionError
+
+
+class Unknown(nn.Module):
+    """Stands for a module whose class is not imported."""
+
+
+class SpoiltByConstructor(Exception):
+    """A constructor has changed its arguments in a way that the script cannot follow."""
+
+    def __init__(self, cls: Name) -> None:
+        super().__init__(cls)
+        self.cls = cls
+
+
+def is_finished_by_load(cls: type | None) -> bool:
+    """Tell whether a library's rule rebuilds part of an instance at load."""
+    if cls is None:
+        return False
+    rules = {*rules_for(cls).on_load, *rules_for(cls).on_fill} - {*rules_for(nn.Module).on_fill}
+    return any(rule not in INCIDENTAL for rule in rules)
+
+
+class DryRun:
+    """The modules and tensors that the script has made so far. Each is *bound* to the saved one it is for."""
+
+    def __init__(self, graph: Graph, writes: TensorWrites) -> None:
+        self.graph = graph
+        self.modules: dict[str, Any] = {}  # by node
+        self.tensors: dict[TermKey, Tensor] = {}  # parameters and buffers
+        self.blanks: set[str] = set()  # the nodes that are made without their constructor
+        self.used_stand_ins = False
+        self._bound: dict[int, Any] = {}  # by id
+        self._writes = writes
+        self._names = Resolver(live=graph.live)
+        budget = Budget(sum(block.nbytes for block in graph.blocks), len(graph.nodes) + len(graph.blocks))
+        self._sandbox = Sandbox(budget, writes, meta_shapes(graph))
+        self.saved = self._new_decoder()
+        self.arguments = self._new_decoder()  # a copy of their own, since constructors may change them
+
+    def close(self) -> None:
+        """Take back what constructors wrote into tensors that were there before, and drop the modules."""
+        modules = modules_in(list(self.modules.values()))
+        self._writes.undo([tensor for module in modules for tensor in own_tensors(module)])
+        vars(self).clear()
+
+    def resolve(self, name: Name) -> Any:
+        """Return what a name stands for, or None if that would take trust."""
+        try:
+            return self._names.resolve(name)
+        except GraphserError:
+            return None
+
+    def _new_decoder(self) -> Decoder:
+        store = TensorStore(self.graph, Placement(), self._stand_in)
+        return Decoder(self.graph, self._names, store, self._module)
+
+    def _stand_in(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        self.used_stand_ins = True
+        self._sandbox.budget.charge(torch.Size(shape).numel() * dtype.itemsize)
+        return torch.ones(shape, dtype=dtype)
+
+    def _module(self, name: str) -> Any:
+        if name not in self.modules:
+            raise Unresolved(name)
+        return self.modules[name]
+
+    # Binding.
+
+    def bind_module(self, name: str, module: Any) -> None:
+        self.modules[name] = module
+        self._bound[id(module)] = module
+
+    def bind_tensor(self, term: Term, tensor: Tensor) -> None:
+        decoded = self.saved.tensors.made if type(term) is TensorRef else self.saved.memo
+        decoded[term] = tensor
+        self.tensors[key_of(term)] = tensor
+        self._bound[id(tensor)] = tensor
+
+    def is_bound(self, obj: Any) -> bool:
+        return id(obj) in self._bound
+
+    # Doing what the script does.
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call something that makes tensors, with private randomness and within the file's budget."""
+        with self._sandbox:
+            return function(*args, **kwargs)
+
+    def construct(self, name: str, cls: type, call: Call, finished: Container[str]) -> bool:
+        """Run a node's constructor on these terms, and tell whether it worked.
+
+        Raises:
+            SpoiltByConstructor: It failed after changing a module among its arguments, or it changed one of
+                the nodes that are `finished`, which will not be compared again.
+        """
+        given = [] if rules_for(cls).container else nodes_in(self.graph, tuple(call))
+        given_before = _snapshot(modules_in([self.modules[each] for each in given]))
+        finished_before = _snapshot(
+            self.modules[each] for each in branch(self.graph, given) if each in finished
+        )
+        module: Any = object.__new__(cls)
+        try:
+            arguments = Call(self.arguments.decode(call.args), self.arguments.decode(call.kwargs))
+            budgeted = not self.graph.live
+            self._sandbox.construct(module, arguments, seed=name, budgeted=budgeted, result_is_kept=True)
+            has_worked = True
+        except _NOT_THE_CONSTRUCTORS_FAULT:
+            raise
+        except Exception:  # as at load, it gives way to a blank
+            has_worked = False
+        if any(table.has_changed() for table in (finished_before if has_worked else given_before)):
+            raise SpoiltByConstructor(self.graph.nodes[name].cls)
+        if has_worked:
+            self.bind_module(name, module)
+        return has_worked
+
+    def construct_config(self, cls: type, keywords: dict[str, Term]) -> Any:
+        """Return `cls(**keywords)`, or None if that fails or changes its arguments."""
+        try:
+            given = self._new_decoder().decode(keywords)
+            config = self.run(cls, **given)
+        except _NOT_THE_CONSTRUCTORS_FAULT:
+            raise
+        except Exception:
+            return None
+        return config if self.matches(keywords, given) else None
+
+    def make_blank(self, name: str, cls: type | None) -> None:
+        module: Any = object.__new__(cls or Unknown)
+        object.__setattr__(module, "__dict__", blank_state())
+        self.bind_module(name, module)
+        self.blanks.add(name)
+
+    def set_attribute(self, obj: Any, key: str, term: Term) -> None:
+        with contextlib.suppress(
+            GraphserError
+        ):  # untrusted; a constructor that reads it fails, and gives way
+            vars(obj)[key] = self.saved.decode(term)
+
+    def zero(self, ref: TensorRef) -> None:
+        """Give later constructors zeros for this tensor, as the script does."""
+        self.arguments.tensors.get(ref).detach().zero_()
+
+    def can_call(self, name: str, method: str) -> bool:
+        """Tell whether a method that goes through a branch can be run, although its blanks are unfinished."""
+        classes = [type(self.modules[each]) for each in branch(self.graph, [name]) if each in self.blanks]
+        return all(
+            cls is not Unknown and getattr(cls, method) is getattr(nn.Module, method) for cls in classes
+        )
+
+    # Comparing.
+
+    def attributes(self, name: str) -> dict[str, Any]:
+        """Return a module's state as a save would store it."""
+        state = stored_state(self.modules[name])
+        state.pop(RECORDING, None)
+        return state
+
+    def matches(self, term: Term, value: Any) -> bool:
+        """Tell whether a value is as it was saved. In doubt it is not, which costs a needless statement."""
+        try:
+            saved = self.saved.decode(term)
+        except FormatError:
+            raise
+        except GraphserError:
+            return False
+        if saved is value or type(saved) in ATOMS:
+            return same_value(saved, value)
+        return type(saved) is type(value) and self._describe(saved) == self._describe(value)
+
+    def _describe(self, value: Any) -> Any:
+        return _BoundDescriber(self._bound, self._writes).value(value)
+
+    def without_defaults(self, cls: type, attributes: dict[str, Term]) -> dict[str, Term]:
+        """Pick the attributes of a dataclass that its constructor has to be given."""
+        given = {}
+        for field in dataclasses.fields(cls):
+            # Another factory may give something else in the script's process.
+            default = field.default_factory() if field.default_factory in (list, dict) else field.default
+            if field.init and field.name in attributes and not self.matches(attributes[field.name], default):
+                given[field.name] = attributes[field.name]
+        return given
+
+
+def _snapshot(modules: Iterable[Any]) -> list[Contents]:
+    """Note which members these modules have now."""
+    snapshot = []
+    for module in modules:
+        state = vars(module)
+        snapshot += [Contents(state), *(Contents(state[table]) for table in TABLES)]
+    return snapshot
+
+
+class _BoundDescriber(Describer):
+    """Describes by identity what is bound, and tensors that could be equal by chance."""
+
+    def __init__(self, bound: Container[int], writes: TensorWrites) -> None:
+        super().__init__(before_reading=writes.apply)
+        self._bound = bound
+
+    def special(self, value: Any) -> Term | None:
+        is_integer_tensor = isinstance(value, Tensor) and not value.is_floating_point()
+        if id(value) in self._bound or (is_integer_tensor and value.numel() <= _MAY_BE_CHANCE):
+            return self.unknown(value)
+        return super().special(value)

@@ -1,0 +1,27 @@
+"""Refuses what cannot be written as code, and says where it lies."""
+
+import contextlib
+from collections.abc import Iterator
+
+from graphser._terminal import printable
+from graphser.errors import GraphserError
+
+CHANGE_OR_RECORD = (
+    "Change or remove that; if a constructor makes it, build the model inside "
+    "`with graphser.GraphManager():`, and pass the live model."
+)
+CHOOSE_AN_ENTRY = "Write the model alone: pass it by itself, or give `graphser code` its key with --only."
+
+
+class Unwritable(Exception):
+    """Something has no form in source. The text says what it is, and `writing` adds where."""
+
+
+@contextlib.contextmanager
+def writing(node: str, member: str = "", *, remedy: str = CHANGE_OR_RECORD) -> Iterator[None]:
+    """Turn an `Unwritable` in the block into an error that names this node or member."""
+    try:
+        yield
+    except Unwritable as error:
+        path = printable(f"{node}.{member}".strip(".")) or "the model"
+        raise GraphserError(f"Cannot write {path} as code: {error}. {remedy}") from error
