@@ -337,3 +337,19 @@ def test_a_node_has_the_values_of_a_tensor_that_only_the_rest_registers(tmp_path
     graphser.save(model, tmp_path / "model.gser")
     assert main(["code", str(tmp_path / "model.gser"), "--only", "0"]) == 0
     rebuilt(model[0], capsys.readouterr().out)
+
+
+class Wraps(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+
+def test_an_argument_that_holds_a_module_which_is_not_finished_yet():
+    shared = InBothModes(with_gradients).requires_grad_(False)
+    argument = Wraps(shared)
+    with graphser.GraphManager():
+        wrapper = Wraps(argument)
+    model = Wraps(shared)
+    model.second = wrapper
+    rebuilt(model.eval())

@@ -43,7 +43,7 @@ def _set_mode_of_branch(editor: ModuleEditor, training: bool) -> None:
         editor.write_call("train" if training else "eval")
         editor.module.train(training)
     if editor.module.training != training:
-        editor.script.add("for module in ", editor.code, f".modules():\n    module.training = {training}")
+        _write_loop(editor, f"module.training = {training}")
         for module in descendants(editor.module):
             vars(module)["training"] = training
 
@@ -51,18 +51,20 @@ def _set_mode_of_branch(editor: ModuleEditor, training: bool) -> None:
 def set_throughout_branch(editor: ModuleEditor) -> None:
     """Set in one loop each flag that all modules of a branch were saved with, and many of them lack."""
     names = branch(editor.graph, [editor.name])
+    if not all(name in editor.dry_run.modules for name in names):  # a shared module is still unfinished
+        return
+    nodes = [editor.graph.nodes[name] for name in names]
     modules = [editor.dry_run.modules[name] for name in names]
-    for key, term in to_write(editor.node).items():
-        if type(term) is not bool or any(
-            editor.graph.nodes[name].attributes.get(key) is not term for name in names
-        ):
-            continue
-        if sum(key not in vars(module) for module in modules) >= _WORTH_A_LOOP:
-            editor.script.add(
-                "for module in ", editor.code, f".modules():\n    vars(module)[{quoted(key)}] = {term}"
-            )
+    for key, flag in to_write(editor.node).items():
+        is_common = type(flag) is bool and all(node.attributes.get(key) is flag for node in nodes)
+        if is_common and sum(key not in vars(module) for module in modules) >= _WORTH_A_LOOP:
+            _write_loop(editor, f"vars(module)[{quoted(key)}] = {flag}")
             for module in modules:
-                vars(module)[key] = term
+                vars(module)[key] = flag
+
+
+def _write_loop(editor: ModuleEditor, statement: str) -> None:
+    editor.script.add("for module in ", editor.code, ".modules():\n    ", statement)
 
 
 def set_differing(editor: ModuleEditor, written: Container[str]) -> None:

@@ -82,7 +82,7 @@ class DryRun:
         """Take back what constructors wrote into tensors that were there before, and drop the modules."""
         modules = modules_in(list(self.modules.values()))
         self._writes.undo([tensor for module in modules for tensor in own_tensors(module)])
-        vars(self).clear()
+        vars(self).clear()  # so that only the tensors which something else holds are still alive
 
     def resolve(self, name: Name) -> Any:
         """Return what a name stands for, or None if that would take trust."""
@@ -127,18 +127,17 @@ class DryRun:
         with self._sandbox:
             return function(*args, **kwargs)
 
-    def construct(self, name: str, cls: type, call: Call, finished: Container[str]) -> bool:
+    def construct(self, name: str, cls: type, call: Call, compared: Container[str]) -> bool:
         """Run a node's constructor on these terms, and tell whether it worked.
 
         Raises:
             SpoiltByConstructor: It failed after changing a module among its arguments, or it changed one of
-                the nodes that are `finished`, which will not be compared again.
+                the nodes that are `compared` already, which would go unnoticed.
         """
         given = [] if rules_for(cls).container else nodes_in(self.graph, tuple(call))
+        settled = [each for each in branch(self.graph, given) if each in compared]
         given_before = _snapshot(modules_in([self.modules[each] for each in given]))
-        finished_before = _snapshot(
-            self.modules[each] for each in branch(self.graph, given) if each in finished
-        )
+        settled_before = _snapshot(self.modules[each] for each in settled)
         module: Any = object.__new__(cls)
         try:
             arguments = Call(self.arguments.decode(call.args), self.arguments.decode(call.kwargs))
@@ -149,7 +148,7 @@ class DryRun:
             raise
         except Exception:  # as at load, it gives way to a blank
             has_worked = False
-        if any(table.has_changed() for table in (finished_before if has_worked else given_before)):
+        if any(table.has_changed() for table in (settled_before if has_worked else given_before)):
             raise SpoiltByConstructor(self.graph.nodes[name].cls)
         if has_worked:
             self.bind_module(name, module)
@@ -173,9 +172,8 @@ class DryRun:
         self.blanks.add(name)
 
     def set_attribute(self, obj: Any, key: str, term: Term) -> None:
-        with contextlib.suppress(
-            GraphserError
-        ):  # untrusted; a constructor that reads it fails, and gives way
+        """Give an object a saved value, unless that takes trust. Then a constructor that reads it fails."""
+        with contextlib.suppress(GraphserError):
             vars(obj)[key] = self.saved.decode(term)
 
     def zero(self, ref: TensorRef) -> None:
@@ -184,10 +182,11 @@ class DryRun:
 
     def can_call(self, name: str, method: str) -> bool:
         """Tell whether a method that goes through a branch can be run, although its blanks are unfinished."""
-        classes = [type(self.modules[each]) for each in branch(self.graph, [name]) if each in self.blanks]
-        return all(
-            cls is not Unknown and getattr(cls, method) is getattr(nn.Module, method) for cls in classes
-        )
+        for blank in self.blanks.intersection(branch(self.graph, [name])):
+            cls = type(self.modules[blank])
+            if cls is Unknown or getattr(cls, method) is not getattr(nn.Module, method):
+                return False
+        return True
 
     # Comparing.
 

@@ -242,7 +242,7 @@ def set_requires_grad(editors: list[ModuleEditor]) -> None:
     own = {editor.name: _parameters_of(editor) for editor in editors}
     for editor in editors:
         names = branch(editor.graph, [editor.name])
-        _set_requires_grad_of_branch(editor, [parameter for name in names for parameter in own[name]])
+        _set_requires_grad_of_branch(editor, [parameter for name in names for parameter in own.get(name, ())])
     for editor in editors:
         for parameter in own[editor.name]:
             if parameter.is_wrong:

@@ -36,6 +36,8 @@ class Writer:
         self._expressions = Expressions(dry_run, self._script, self._imports, self._module_code)
         self._made: dict[str, Shared] = {}  # by node: the expression that makes its module
         self._editors: dict[str, ModuleEditor] = {}  # for the nodes that are in their final place
+        self._arranged: set[str] = set()  # those of them whose children have been compared
+        self._supplied: set[str] = set()  # those that also have their tensors
         self._written: dict[str, set[str]] = {}  # by node: the attributes that need no comparison
         self._calling: list[str] = []  # the nodes whose arguments are being written
         self._comments: dict[str, None] = {}  # for the top of the script, each once
@@ -84,14 +86,16 @@ class Writer:
         if cls is None or node.cls in self._avoided or (terms := self._call_of(node, cls)) is None:
             return None
         expressions = self._expressions
+        class_code = expressions.code(node.cls)
         self._calling.append(name)
-        code = call(
-            expressions.code(node.cls), *expressions.each(terms.args), **expressions.keywords(terms.kwargs)
-        )
+        args = expressions.each(terms.args)
+        keywords = expressions.keywords(terms.kwargs)
         if not rules_for(cls).container:  # it may look into the modules that it gets
             self._prepare_arguments(tuple(terms))
         self._calling.pop()
-        return code if self._dry_run.construct(name, cls, terms, finished=self._editors) else None
+        if not self._dry_run.construct(name, cls, terms, compared=self._arranged):
+            return None
+        return call(class_code, *args, **keywords)
 
     def _call_of(self, node: NodeDescriptor, cls: type) -> Call | None:
         """Return the terms of the arguments to write, if the node has a call."""
@@ -143,13 +147,13 @@ class Writer:
             if name not in self._editors:
                 self._editors[name] = ModuleEditor(name, self._made[name], self._expressions)
                 self._arrange(self._editors[name], new)
-        # One statement can change a whole branch, and with it a shared module that was finished before.
-        whole = [self._editors[name] for name in branch(self._graph, tops)]
-
         for editor in new:
             tensors.convert_branch(editor)
         for editor in new:
             tensors.supply(editor)
+            self._supplied.add(editor.name)
+        # One statement can change a whole branch, and with it a shared module that was finished before.
+        whole = [self._editors[name] for name in branch(self._graph, tops) if name in self._supplied]
         attributes.set_modes(whole)
         for editor in new:
             hooks.register(editor)
@@ -162,6 +166,7 @@ class Writer:
     def _arrange(self, editor: ModuleEditor, new: list[ModuleEditor]) -> None:
         """Give a module its children, and these theirs. Each module's editor is appended to `new`."""
         new.append(editor)
+        self._arranged.add(editor.name)
         with writing(editor.name):
             tensors.parametrize(editor)
             if wiring.wire(editor):
@@ -176,10 +181,9 @@ class Writer:
                 placed.append(child)
         editor.reorder(CHILDREN, list(editor.node.children))
         if editor.name not in self._dry_run.blanks:
-            for key, value in editor.table(ATTRIBUTES).items():
-                self._adopt_from_attribute(
-                    editor.node.attributes.get(key), value, editor.item(ATTRIBUTES, key)
-                )
+            made = editor.table(ATTRIBUTES)
+            for key, term in editor.node.attributes.items():
+                self._adopt_from_attribute(term, made.get(key), editor.item(ATTRIBUTES, key))
         for child in placed:
             self._arrange(child, new)
 
