@@ -42,6 +42,7 @@ class Graph:
     """A saved object as data: its nodes, and values that are read on demand.
 
     `graphser.inspect` returns one. Making it imports nothing that the file names, and reads no tensor.
+    In a notebook it shows itself as the tree that the command `graphser inspect` prints.
     The fields that are not listed here are internal.
 
     Attributes:
@@ -72,10 +73,18 @@ class Graph:
     backend: Backend
     live: Mapping[Name, Any] = field(default_factory=dict)  # in `rebuild`: what each name stands for
     state_dicts: dict[str, StateDict] = field(default_factory=dict)  # by node, where the members do not tell
+    needed_rules: dict[str, str] = field(default_factory=dict)  # by class: the rules that complete it at load
 
     def __repr__(self) -> str:
         nbytes = sum(block.nbytes for block in self.blocks)
         return f"<Graph of {len(self.nodes)} nodes and {nbytes:,} bytes>"
+
+    def _repr_html_(self) -> str:
+        """Show in a notebook what `graphser inspect` prints."""
+        # The one import against the layers, declared in setup.cfg: a notebook asks the object itself.
+        from graphser.views.overview.report import overview_html
+
+        return overview_html(self)
 
     @property
     def untrusted(self) -> list[str]:
