@@ -196,9 +196,8 @@ class Expressions:
                 variable = Shared(call(self.code(name), **self.keywords(given)), _snake_case(cls.__name__))
                 variable.edits = self.edits(variable, config, attributes)
                 return variable
-        return Shared(
-            call(self.imports.helper("instance"), self.code(name), **self.keywords(attributes)), hint
-        )
+        code = call(self.imports.helper("instance"), self.code(name), **self.keywords(attributes))
+        return Shared(code, hint)
 
     def edited_copy(self, term: Term, original: Any, original_code: Code, hint: str) -> Code | None:
         """Write an object as a copy of one that the script has, with edits. Return None if none is like it.
@@ -208,12 +207,13 @@ class Expressions:
         if not is_attribute_object(self.graph, term) or key_of(term) in self.known:
             return None
         cls = self.dry_run.resolve(ObjectEntry(*self.graph.values[term]).builder)
-        if type(original) is not cls or hasattr(cls, "__setstate__") or is_finished_by_load(cls):
+        if type(original) is not cls or not hasattr(original, "__dict__"):
+            return None
+        if hasattr(cls, "__setstate__") or is_finished_by_load(cls):
             return None
         attributes = mapping(self.graph, term)
-        if not is_plain_data(self.graph, term) or 2 * len(self._differing(original, attributes)) >= len(
-            attributes
-        ):
+        is_mostly_equal = len(self._differing(original, attributes)) < len(attributes) / 2
+        if not is_mostly_equal or not is_plain_data(self.graph, term):
             return None
         variable = Shared(self._call("copy.copy", original_code), hint)
         variable.edits = self.edits(variable, original, attributes)

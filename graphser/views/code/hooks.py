@@ -90,9 +90,8 @@ def _register(editor: ModuleEditor, table: str, hook: _Hook) -> None:
 
     options: dict[str, Code] = {}
     for option, flag_table in _OPTIONS.get(table, {}).items():
-        if any(
-            flag.number == hook.number for flag in _stored_hooks(editor.graph, attributes.get(flag_table))
-        ):
+        flags = _stored_hooks(editor.graph, attributes.get(flag_table))
+        if any(flag.number == hook.number for flag in flags):
             options[option] = "True"
 
     function = hook.function

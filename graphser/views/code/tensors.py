@@ -28,11 +28,9 @@ class _Parametrization(NamedTuple):
 
 
 _PARAMETRIZATIONS = {
-    f"{parametrizations.__name__}._WeightNorm": _Parametrization("weight_norm", ("dim",)),
-    f"{parametrizations.__name__}._SpectralNorm": _Parametrization(
-        "spectral_norm", ("n_power_iterations", "eps", "dim")
-    ),
-    f"{parametrizations.__name__}._Orthogonal": _Parametrization("orthogonal", ()),
+    "_WeightNorm": _Parametrization("weight_norm", ("dim",)),
+    "_SpectralNorm": _Parametrization("spectral_norm", ("n_power_iterations", "eps", "dim")),
+    "_Orthogonal": _Parametrization("orthogonal", ()),
 }
 
 
@@ -86,9 +84,10 @@ def _saved_parametrizations(graph: Graph, node: NodeDescriptor) -> dict[str, lis
 def _apply_parametrization(editor: ModuleEditor, key: str, node: NodeDescriptor) -> None:
     # A tensor that has one parametrization already is a property.
     has_tensor = key in editor.table(PARAMETERS) or hasattr(type(editor.module), key)
-    if node.cls not in _PARAMETRIZATIONS or not has_tensor:
+    is_known = node.cls.module == parametrizations.__name__ and node.cls.qualname in _PARAMETRIZATIONS
+    if not is_known or not has_tensor:
         raise Unwritable(f"its {key!r} is parametrized by {node.cls}")
-    function, kept = _PARAMETRIZATIONS[node.cls]
+    function, kept = _PARAMETRIZATIONS[node.cls.qualname]
     options = {"name": key} | {
         option: node.attributes[option] for option in kept if option in node.attributes
     }
@@ -205,12 +204,10 @@ def _is_of_saved_kind(editor: ModuleEditor, term: Term, made: Tensor) -> bool:
     saved = TensorEntry(*entry_of(editor.graph, term))
     layout, *_parts = saved.data
     cls = editor.dry_run.resolve(saved.cls) if saved.cls else Tensor
+    if type(made) is not cls or layout != "strided":
+        return False
     attributes = {key: value for key, value in vars(made).items() if not libraries.is_tensor_mark(key)}
-    return (
-        type(made) is cls
-        and layout == "strided"
-        and editor.dry_run.matches(tensor_attributes(saved), attributes)
-    )
+    return editor.dry_run.matches(tensor_attributes(saved), attributes)
 
 
 def _placeholder(editor: ModuleEditor, table: str, term: Term) -> Tensor:
@@ -246,9 +243,8 @@ def set_requires_grad(editors: list[ModuleEditor]) -> None:
     for editor in editors:
         for parameter in own[editor.name]:
             if parameter.is_wrong:
-                editor.script.add(
-                    editor.member(PARAMETERS, parameter.key), f".requires_grad = {parameter.trains}"
-                )
+                code = editor.member(PARAMETERS, parameter.key)
+                editor.script.add(code, ".requires_grad = ", literal(parameter.trains))
                 parameter.tensor.requires_grad = parameter.trains
 
 
