@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from graphser._core.caching import cached_property
     from graphser._core.calls import argument_value, replace_arguments
+    from graphser._core.capture.describing import Describer, same_value
     from graphser._core.capture.listening import recording_paused
     from graphser._core.capture.live_state_dict import live_state_dict
     from graphser._core.capture.recording import recorded_call, set_call
@@ -62,6 +63,7 @@ if TYPE_CHECKING:
         objects_in,
         own_tensors,
         state_with_slots,
+        stored_state,
         undoing_member_changes,
     )
     from graphser._core.storage.addresses import (
@@ -103,6 +105,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "caching": ["cached_property"],
     "calls": ["argument_value", "replace_arguments"],
+    "capture.describing": ["Describer", "same_value"],
     "capture.listening": ["recording_paused"],
     "capture.live_state_dict": ["live_state_dict"],
     "capture.recording": ["recorded_call", "set_call"],
@@ -150,6 +153,7 @@ _EXPORTS = {
         "objects_in",
         "own_tensors",
         "state_with_slots",
+        "stored_state",
         "undoing_member_changes",
     ],
     "storage.addresses": ["InvalidTargetError", "absolute_location", "beside", "require_valid_path"],
