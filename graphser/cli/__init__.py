@@ -20,12 +20,7 @@ from graphser.errors import GraphserError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. The status is 0 for success, 1 for a finding (diff, verify) and 2 for an error."""
-    parser = argparse.ArgumentParser(prog="graphser", description="Look at, check and convert model files.")
-    parser.add_argument("--version", action="version", version=f"graphser {__version__}")
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for found in pkgutil.iter_modules(commands.__path__):
-        if not found.name.startswith("_"):
-            importlib.import_module(f"graphser.cli.commands.{found.name}").add_parser(subparsers)
+    parser = _make_parser()
     _output.escape_what_cannot_be_encoded()
     args = parser.parse_args(argv)
     try:
@@ -40,6 +35,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    """Return the parser of all commands."""
+    parser = argparse.ArgumentParser(prog="graphser", description="Look at, check and convert model files.")
+    parser.add_argument("--version", action="version", version=f"graphser {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for found in pkgutil.iter_modules(commands.__path__):
+        if not found.name.startswith("_"):
+            importlib.import_module(f"graphser.cli.commands.{found.name}").add_parser(subparsers)
+    return parser
 
 
 def _as_flags(message: str) -> str:
