@@ -65,6 +65,9 @@ class Checkpoints:
         mode: Whether the best has the "min" or the "max" of it.
         background: Whether `save` writes on a thread, as `save_async` does, unless it is told otherwise.
 
+    Raises:
+        GraphserError: `folder` is a URL or cannot be created, or `keep` or `mode` has no valid value.
+
     Example:
         >>> checkpoints = graphser.Checkpoints("run", keep=2, monitor="loss")
         >>> run = checkpoints.resume() or {"model": model, "optimizer": optimizer, "step": 0}
@@ -132,7 +135,8 @@ class Checkpoints:
             obj: Anything that `graphser.save` takes, such as a dict with a model and its optimizer.
             step: The number of the step or epoch. A checkpoint with the same is replaced.
             metrics: Numbers by name. They are stored with the step in the file's metadata.
-            background: Whether to copy the values now and write them on a thread.
+            background: Whether to copy the values now and write them on a thread. By default it is as the
+                constructor was told.
             skip: The paths of attributes to leave out, or globs.
 
         Returns:
@@ -167,6 +171,10 @@ class Checkpoints:
 
         Returns:
             The saved object, or None if there is no checkpoint.
+
+        Raises:
+            UntrustedError: The checkpoint names classes or functions that `trust` does not cover.
+            RestoreError: It does not fit the installed code, or an option does not fit it.
 
         Warns:
             UserWarning: For each damaged file that is passed over.

@@ -18,6 +18,7 @@ Trusted = str | Callable[..., Any] | ModuleType
 """A class, a function, a module or package, or the dotted name of one."""
 
 Trust = Trusted | Iterable[Trusted] | None
+"""What `trust=` takes: one thing to trust, or several."""
 
 
 class OptionsWithoutTrust(TypedDict, total=False):

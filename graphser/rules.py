@@ -91,25 +91,41 @@ class Rule:
     """
 
     def arguments(self, obj: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        """Return the `(args, kwargs)` with which the class constructs an object like this one, or None.
+        """Read off an object the call with which its class constructs one like it.
 
         A module then accepts `override=` without having been recorded. Any other object is rebuilt by this
         call. It is not asked of a subclass that has a constructor of its own.
+
+        Args:
+            obj: The object that is being saved.
+
+        Returns:
+            The pair `(args, kwargs)`, or None if the call cannot be told.
         """
         return None
 
     def before_save(self, obj: Any, state: dict[str, Any]) -> None:
         """Edit, in place, the attributes that are about to be stored.
 
-        `state` is a shallow copy: replace or delete its values, and do not change them or `obj`. Of a module,
-        the tables `_parameters`, `_buffers` and `_modules` are copies too.
+        Args:
+            obj: The object that is being saved. Do not change it.
+            state: A shallow copy of its attributes. Replace or delete the values, but do not change them.
+                Of a module, the tables `_parameters`, `_buffers` and `_modules` are copies too.
         """
 
     def after_load(self, obj: Any) -> None:
-        """Complete a loaded object. Every module of the file has its saved state by then."""
+        """Complete a loaded object, as by making again what `before_save` left out.
+
+        Args:
+            obj: The loaded object. It and every module of the file have their saved state by then.
+        """
 
     def clear_caches(self, obj: Any) -> None:
-        """Forget what a module has computed from its weights or settings, which graphser has just changed."""
+        """Forget what a module has computed from its weights or settings.
+
+        Args:
+            obj: The module, which graphser has just changed, as `freeze`, `override` and `load_into` do.
+        """
 
 
 class RuleHandle:
