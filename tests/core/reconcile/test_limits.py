@@ -192,7 +192,7 @@ def test_metadata_has_a_limit_on_its_depth_in_both_directions():
 
 
 def test_the_docs_state_the_limits():
-    text = (ROOT / "docs" / "reference" / "safety.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs" / "reference" / "limits.md").read_text(encoding="utf-8")
     figures = {name: value for name, value in vars(limits).items() if name.isupper()}
     figures["BYTES_ALLOWED"] >>= 20
     assert [name for name, value in figures.items() if f" {value:,} " not in text] == []
