@@ -9,7 +9,7 @@ NEWEST := $(PYTHON_ENVS)/newest/bin/python
 PYTEST_OPTIONS ?= -n auto --maxprocesses 4 --dist loadfile
 CREATE_ENV := micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
 
-.PHONY: demo test test-libraries test-pythons test-exchange test-oldest test-newest lint bench
+.PHONY: demo test test-libraries test-pythons test-exchange test-oldest test-newest lint docs bench
 
 demo: $(VENV)/base.stamp
 	$(BIN)/python examples/demo.py
@@ -39,6 +39,11 @@ lint: $(VENV)/test.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Each warning, such as that of a broken link, fails the build. A page that is not read again gives none,
+# hence the fresh environment.
+docs: $(VENV)/docs.stamp
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --fresh-env --doctree-dir build/doctrees docs build/docs
+
 bench: $(VENV)/test.stamp
 	$(BIN)/python benchmarks/files.py --plot docs/images/benchmark.png
 
@@ -51,6 +56,10 @@ $(VENV)/base.stamp: setup.cfg constraints.txt | $(BIN)/python
 
 $(VENV)/test.stamp: setup.cfg constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[test]'
+	touch $@ $(VENV)/base.stamp
+
+$(VENV)/docs.stamp: setup.cfg constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[docs]'
 	touch $@ $(VENV)/base.stamp
 
 $(LIBRARY_ENVS)/%.stamp: $(REQUIREMENTS)/%.txt $(REQUIREMENTS)/base.txt constraints.txt
