@@ -102,6 +102,7 @@ def test_the_examples_run(page, run_page):
         ("```python\nprint(3, 0.5)\n```\n\n```text\n4 0.5\n```", "but the output is\n3 0.5"),
         ("```console\n$ graphser inspect missing.gser\n```", "`graphser inspect missing.gser` failed"),
         ("```console\n$ graphser verify missing.gser\nmissing.gser: ok\n```", "the page shows"),
+        ("```python\nimport sys\nsys.audit('socket.getaddrinfo', 'far.invalid')\n```", "may not use"),
         ("```py\nmissing\n```", "unknown language"),
     ],
 )

@@ -66,7 +66,7 @@ def run(markdown, folder, environment, log):
 
 def refuse_other_hosts(event, args):
     """Stop a look-up of, or a connection to, anything but this machine. It is an audit hook."""
-    if event == "socket.getaddrinfo":
+    if event in ("socket.getaddrinfo", "socket.gethostbyname"):
         host = args[0]
     elif event == "socket.connect" and isinstance(args[1], tuple):
         host = args[1][0]
@@ -124,10 +124,10 @@ def _run_commands(block):
         printed = io.StringIO()
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed), _without_script():
             status = cli.main(arguments)
-        if shown.strip():
-            _compare(block, shown, printed.getvalue())
-        else:
-            assert status == 0, f"line {block.line}: `{command}` failed:\n{printed.getvalue()}"
+        _compare(block, shown, printed.getvalue())
+        has_succeeded = status == 0 or (arguments[0], status) == ("diff", 1)
+        shows_output = shown.replace("...", "").strip()
+        assert has_succeeded or shows_output, f"line {block.line}: `{command}` failed:\n{printed.getvalue()}"
 
 
 @contextlib.contextmanager
@@ -142,7 +142,7 @@ def _without_script():
 def _compare(block, shown, printed):
     """Fail unless the output starts as the page shows it."""
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-    agree = doctest.OutputChecker().check_output(_masked(shown) + " ...", _masked(printed) + " end", flags)
+    agree = doctest.OutputChecker().check_output(_masked(shown).strip() + "...", _masked(printed), flags)
     assert agree, f"line {block.line}: the page shows\n{shown}\nbut the output is\n{printed}"
 
 
