@@ -142,7 +142,10 @@ def _without_script():
 def _compare(block, shown, printed):
     """Fail unless the output starts as the page shows it."""
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-    agree = doctest.OutputChecker().check_output(_masked(shown).strip() + "...", _masked(printed), flags)
+    matches = doctest.OutputChecker().check_output
+    wanted = _masked(shown)
+    got = _masked(printed)
+    agree = matches(wanted, got, flags) or matches(f"{wanted} ...", got, flags)
     assert agree, f"line {block.line}: the page shows\n{shown}\nbut the output is\n{printed}"
 
 
