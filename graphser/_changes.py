@@ -1,19 +1,19 @@
 """Applies the options that change a model, after a load or in `apply`, in their order."""
 
-from collections.abc import Iterable, Iterator, KeysView, ValuesView
+from collections.abc import Iterator, KeysView, ValuesView
 from numbers import Integral
 from typing import Any
 
 from torch import nn
 
-from graphser._core import Restored, Walker, descendants, objects_in
+from graphser._core import Restored, Walker, clear_caches, descendants, objects_in
 from graphser._terminal import warn
 from graphser.errors import GraphserError, RestoreError
 from graphser.graph.graph import outermost
 from graphser.options import LoadOptions, changes_the_model
 from graphser.rules import rules_for
 from graphser.transforms import batchnorm, freezing, optimizers
-from graphser.transforms.patterns import Index
+from graphser.transforms.patterns import Index, lies_in
 
 
 def apply_changes(restored: Restored, options: LoadOptions) -> Any:
@@ -49,7 +49,7 @@ def _named_from(root_node: str, restored: Restored) -> Restored:
     """Give the names of a load of one node as that node's own `named_modules()` has them."""
 
     def relative(name: str) -> str:
-        if name == root_node or name.startswith((f"{root_node}.", f"{root_node}#")):
+        if lies_in(name, root_node):
             return name.removeprefix(root_node).removeprefix(".")
         return f"#{name}"  # it lies elsewhere in the file, and the node refers to it
 
@@ -61,7 +61,7 @@ def _named_from(root_node: str, restored: Restored) -> Restored:
 
 def as_restored(obj: Any) -> Restored:
     """Describe a live object as a load would have, with its modules and optimizers under the same names."""
-    walker = Walker(live=True, lenient=True, by_attributes=True)
+    walker = Walker.for_viewing()
     graph = walker.walk(obj)
     tops = {name: walker.objects[name] for name in outermost(graph)}
     # An optimizer inside a further object, as in Pyro, is that object's to manage, unless it is a scheduler.
@@ -69,13 +69,6 @@ def as_restored(obj: Any) -> Restored:
     given = {id(each) for item in items for each in (item, getattr(item, "optimizer", None))}
     ours = {name: top for name, top in tops.items() if isinstance(top, nn.Module) or id(top) in given}
     return Restored(root=obj, tops=ours, prefix="", saved_parameters={})
-
-
-def clear_caches(modules: Iterable[nn.Module]) -> None:
-    """Have these modules drop what they computed before they were changed."""
-    for module in modules:
-        for rule in rules_for(type(module)).on_change:
-            rule(module)
 
 
 def _without_idle_options(index: Index, options: LoadOptions) -> LoadOptions:

@@ -152,7 +152,7 @@ def test_the_commands_page_lists_every_command_and_flag():
         if heading := re.match(r"`(graphser.*)`", section):
             first_cells = " ".join(re.findall(r"^\| (`.*?`) \|", section, re.MULTILINE))
             listed[heading[1]] = set(re.findall(r"`(--?[a-z-]+)", first_cells))
-    assert listed == flags_by_command(cli._make_parser())
+    assert listed == flags_by_command(cli._parser())
 
 
 def test_the_demo():

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from graphser.graph import blocks
 from graphser.graph.blocks import Block, Source, TensorSpec
 from graphser.graph.descriptors import Fingerprint, NodeDescriptor
-from graphser.graph.entries import OBJECT_KINDS, Entry, ObjectEntry, TensorEntry, entry_of
+from graphser.graph.entries import OBJECT_KINDS, Entry, TensorEntry, entry_of, object_fields
 from graphser.graph.state_dicts import StateDict
 from graphser.graph.terms import Name, NodePointer, ParamPointer, TensorRef, Term, ValueRef, references
 
@@ -42,6 +42,7 @@ class Graph:
     """A saved object as data: its nodes, and values that are read on demand.
 
     `graphser.inspect` returns one. Making it imports nothing that the file names, and reads no tensor.
+    In a notebook it shows itself as the tree that the command `graphser inspect` prints.
     The fields that are not listed here are internal.
 
     Attributes:
@@ -72,10 +73,18 @@ class Graph:
     backend: Backend
     live: Mapping[Name, Any] = field(default_factory=dict)  # in `rebuild`: what each name stands for
     state_dicts: dict[str, StateDict] = field(default_factory=dict)  # by node, where the members do not tell
+    needed_rules: dict[str, str] = field(default_factory=dict)  # by class: the rules that complete it at load
 
     def __repr__(self) -> str:
         nbytes = sum(block.nbytes for block in self.blocks)
         return f"<Graph of {len(self.nodes)} nodes and {nbytes:,} bytes>"
+
+    def _repr_html_(self) -> str:
+        """Show in a notebook what `graphser inspect` prints."""
+        # The one import against the layers, declared in setup.cfg: a notebook asks the object itself.
+        from graphser.views.overview.report import overview_html
+
+        return overview_html(self)
 
     @property
     def untrusted(self) -> list[str]:
@@ -152,8 +161,7 @@ def called_names(graph: Graph, indices: Iterable[int]) -> set[Name]:
     for index in indices:
         entry = graph.values[index]
         if entry[0] in OBJECT_KINDS:
-            # Not through `ObjectEntry`: an audit must also read an entry of another length.
-            fields = dict(zip(ObjectEntry._fields, entry))
+            fields = object_fields(entry)
             called = [fields.get("state_setter"), None if entry[0] == "object" else fields.get("builder")]
             names.update(term for term in called if type(term) is Name)
     return names

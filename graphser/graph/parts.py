@@ -4,7 +4,15 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from graphser.errors import RestoreError, suggest
-from graphser.graph.entries import MAPPING_KINDS, MappingEntry, entry_or_tuple, pairs_of
+from graphser.graph.entries import (
+    MAPPING_KINDS,
+    OBJECT_KINDS,
+    MappingEntry,
+    entry_of,
+    entry_or_tuple,
+    object_fields,
+    pairs_of,
+)
 from graphser.graph.graph import Graph, called_names, owned, within
 from graphser.graph.terms import ATOMS, Name, NodePointer, ParamPointer, TensorRef, Term
 
@@ -63,6 +71,14 @@ def entries_in(graph: Graph, term: Term) -> dict[Any, Term]:
     return {}
 
 
+def attributes_of(graph: Graph, term: Term) -> dict[Any, Term]:
+    """Return the attributes of a stored object that is no node, and nothing for any other term."""
+    entry = entry_of(graph, term)
+    if entry[0] not in OBJECT_KINDS:
+        return {}
+    return entries_in(graph, object_fields(entry).get("state"))
+
+
 def find_node(graph: Graph, path: object) -> str | None:
     """Return the name of the held node at a path. A shared module has a path through each of its parents."""
     if not isinstance(path, str):
@@ -93,7 +109,8 @@ def select(graph: Graph, only: Hashable | list[Hashable] | None) -> Part:
             return known[key]
         if (name := find_node(graph, key)) is not None:
             return NodePointer(name)
-        choices = [*map(str, known), *(name for name, node in graph.nodes.items() if node.held)]
+        held = [name for name, node in graph.nodes.items() if node.held]
+        choices = [*map(str, known), *sorted(held, key=lambda name: name.count("."))]  # the outermost first
         raise RestoreError(
             f"The file has no entry {key!r}: only= takes the key of a saved dict or list, or the name of a "
             f"node, and the file holds neither by that name. {suggest(str(key), choices)}"

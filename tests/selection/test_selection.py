@@ -124,6 +124,15 @@ def test_a_seed_repeats_and_nothing_outside_changes(options):
     assert all(p.dtype == torch.float32 and not p.any() for kernel in kernels for p in kernel.parameters())
 
 
+@pytest.mark.filterwarnings("ignore:The best kernel is no better")
+@pytest.mark.parametrize(("low", "high"), [(4.0, 5.0), (2.0, 2.5), (3.0, 3.01), (0.001, 0.002)])
+def test_a_fit_may_end_at_the_edge_of_a_bounded_prior(low, high):
+    x = torch.linspace(0, 10, 30)
+    kernel = K.RBFKernel(lengthscale_prior=P.UniformPrior(low, high))
+    best = select_kernel([kernel], x, torch.sin(x) + 0.3 * torch.sin(7 * x), seed=0).best
+    assert low <= best.base_kernel.lengthscale <= high
+
+
 @each_method
 def test_priors_constraints_and_frozen_values_hold(options):
     frozen = [K.PeriodicKernel().initialize(period_length=period) for period in (1.7, 2.3)]
@@ -143,8 +152,9 @@ def test_priors_constraints_and_frozen_values_hold(options):
 @each_method
 def test_users_kernels_compete_and_failures_are_reported(options):
     candidates = [Broken(True), Broken(False), K.RBFKernel(ard_num_dims=3), Triangle(), K.LinearKernel()]
-    with pytest.warns(UserWarning, match="could not be fitted"):
+    with pytest.warns(UserWarning, match="could not be fitted") as caught:
         result = select_kernel(candidates, *drawn("Scale(Matern)", count=30), seed=0, **options)
+    assert caught[0].filename == __file__
     assert isinstance(result.best.base_kernel, Triangle) and result.best.base_kernel.log_width != 0
     assert [entry.error is None for entry in result.ranking] == [True, True, False, False, False]
     for cause in ("LinAlgError: singular", "not finite", "ard_num_dims=3"):
