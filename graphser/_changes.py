@@ -20,10 +20,11 @@ def apply_changes(restored: Restored, options: LoadOptions) -> Any:
     """Freeze, unlock, set batch-norm modes and rewrite, keep optimizers in step, and return the root."""
     if restored.root_node:
         restored = _named_from(restored.root_node, restored)
-    root, tops, prefix, saved_parameters, _root_node = restored
+    root, find_tops, prefix, saved_parameters, _root_node = restored
     has_changes = changes_the_model(options)
     if not (has_changes or saved_parameters):
         return root
+    tops = find_tops()
     options = {**options, "freeze": _plain(options.get("freeze")), "unlock": _plain(options.get("unlock"))}
     try:
         index = Index(root, tops, prefix)
@@ -54,7 +55,7 @@ def _named_from(root_node: str, restored: Restored) -> Restored:
         return f"#{name}"  # it lies elsewhere in the file, and the node refers to it
 
     return restored._replace(
-        tops={relative(name): top for name, top in restored.tops.items()},
+        find_tops=lambda: {relative(name): top for name, top in restored.find_tops().items()},
         saved_parameters={relative(name): saved for name, saved in restored.saved_parameters.items()},
     )
 
@@ -68,7 +69,7 @@ def as_restored(obj: Any) -> Restored:
     items = objects_in([obj, getattr(obj, "__dict__", None)])
     given = {id(each) for item in items for each in (item, getattr(item, "optimizer", None))}
     ours = {name: top for name, top in tops.items() if isinstance(top, nn.Module) or id(top) in given}
-    return Restored(root=obj, tops=ours, prefix="", saved_parameters={})
+    return Restored(root=obj, find_tops=lambda: ours, prefix="", saved_parameters={})
 
 
 def _without_idle_options(index: Index, options: LoadOptions) -> LoadOptions:

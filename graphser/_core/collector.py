@@ -2,19 +2,22 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator
+from typing import Self
 
 from graphser._core.undo import Undo
 
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
+def collector_paused() -> contextlib.AbstractContextManager[object]:
     """Pause the collector for a block, within a function that is `interruptible`.
 
     Only whoever found it running switches it back on, so overlapping threads leave it as it was.
     """
-    with Undo(process_wide=True) as undo:
-        if gc.isenabled():
-            undo.add(gc.enable)
-            gc.disable()
-        yield
+    return _Pause(process_wide=True) if gc.isenabled() else contextlib.nullcontext()
+
+
+class _Pause(Undo):
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self.add(gc.enable)
+        gc.disable()
+        return self

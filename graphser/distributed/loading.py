@@ -113,7 +113,7 @@ def _load_sharded(
     if shard_function:
         shard_function(root)
     else:
-        tops = checkpoint.restored.tops
+        tops = checkpoint.restored.find_tops()
         models = {path: top for path, top in tops.items() if isinstance(top, nn.Module)}
         units = checkpoint.stored.manifest.units
         fsdp.require_units_for(_sharded_parameter_paths(models), units)

@@ -374,10 +374,11 @@ class Walker(Encoder):
 
     def _check_keys(self, cls: type, keys: tuple[str, ...]) -> tuple[str, ...]:
         """As `_checked_keys`, once for all the nodes that are alike."""
-        if (cls, keys) not in self._shadowed:
+        shadowed = self._shadowed.get((cls, keys))
+        if shadowed is None:
             check = _checked_stock_keys if is_stock_class(cls) else _checked_keys
-            self._shadowed[cls, keys] = check(cls, keys)
-        return self._shadowed[cls, keys]
+            shadowed = self._shadowed[cls, keys] = check(cls, keys)
+        return shadowed
 
     def _name_tensors(self, name: str, node: NodeDescriptor, non_persistent: Any) -> None:
         """Give tensors their keys in the `state_dict`, under which safetensors readers will find them."""
@@ -405,6 +406,9 @@ class Walker(Encoder):
             if node.state_kind == "opaque":
                 continue
             state = vars(self.objects[name])
+            container_ids = map(id, map(state.get, _CONTAINER_KEYS))
+            if memo.keys().isdisjoint(container_ids):  # as for nearly every node
+                continue
             for key in [key for key in _CONTAINER_KEYS if id(state.get(key)) in memo]:
                 term = memo[id(state[key])]
                 if key in TABLES:
@@ -437,7 +441,10 @@ class Walker(Encoder):
         With `only_held`, a tensor that the model does not hold is stored without its values.
         """
         node = self.nodes[name]
-        known = self._known_terms((*call.args, *call.kwargs.values()))
+        known = [  # the terms of atoms and of values that have been met, and `...` for any other
+            value if type(value) in ATOMS else self.memo.get(id(value), ...)
+            for value in (*call.args, *call.kwargs.values())
+        ]
         if _ATOMS_AND_POINTERS.issuperset(map(type, known)):  # most calls bring in nothing new
             count = len(call.args)
             node.args = tuple(known[:count])
@@ -456,10 +463,6 @@ class Walker(Encoder):
             return False
         node.args, node.kwargs, node.origin = args, kwargs, origin
         return True
-
-    def _known_terms(self, values: tuple[Any, ...]) -> list[Term]:
-        """Return the terms of atoms and of values that have been met, and `...` for any other."""
-        return [value if type(value) in ATOMS else self.memo.get(id(value), ...) for value in values]
 
     def _describe_defaults(self, node: NodeDescriptor, call: Call, defaults: dict[str, Any]) -> None:
         for key, value in defaults.items():

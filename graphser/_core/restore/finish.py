@@ -3,6 +3,8 @@
 What only some files need is imported where it is used, which spares the first load of the others.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -23,7 +25,7 @@ class Restored(NamedTuple):
     """A loaded object, with what the options that change it need to know."""
 
     root: Any
-    tops: dict[str, Any]  # the outermost modules and optimizers, by name
+    find_tops: Callable[[], dict[str, Any]]  # gives the outermost modules and optimizers, by name
     prefix: str  # the key that `only=` gave, which patterns may leave out
     saved_parameters: dict[str, Any]  # by path; only after an override, which may have replaced some
     root_node: str | None = None  # the node that `only=` named, from which patterns start
@@ -53,7 +55,8 @@ def finish(model: Assembly, made: Construction) -> Restored:
 
         note_changed_names(model, made)
     saved_parameters = _saved_parameters(model) if plan.overrides else {}
-    return Restored(root, _tops(model), plan.prefix, saved_parameters, plan.root_node)
+    find_tops = functools.partial(_tops, model)  # a load without options never needs them
+    return Restored(root, find_tops, plan.prefix, saved_parameters, plan.root_node)
 
 
 def _drop_hooks_registered_again(model: Assembly) -> None:
