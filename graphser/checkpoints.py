@@ -17,6 +17,7 @@ import torch
 from graphser import api
 from graphser._core import (
     FileKind,
+    Grants,
     InvalidTargetError,
     absolute_location,
     collector_paused,
@@ -99,6 +100,7 @@ class Checkpoints:
         self.mode = mode
         self.background = background
         self._verified: dict[Path, object] = {}  # only spares reading a file again
+        self._resume_trusts: Grants | None = None  # once `resume` has been called for whole checkpoints
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -145,6 +147,9 @@ class Checkpoints:
         Raises:
             SaveError: Something cannot be stored exactly, or the file cannot be written. Nothing is deleted.
 
+        Warns:
+            UserWarning: If the `trust` that `resume` was given would not be enough for this checkpoint.
+
         Example:
             >>> checkpoints.save({"model": model, "optimizer": optimizer}, epoch, {"loss": loss})
         """
@@ -156,6 +161,7 @@ class Checkpoints:
         path = self.folder / f"step-{step:08d}.gser"
         with collector_paused():
             graph = graph_to_save(obj, metadata, skip)
+        self._warn_unless_resumable(graph)
         if self.background if background is None else background:
             snapshots = [snapshot(graph)]  # handed over, so that its memory is free when the future is done
             return save_in_order(self.folder, lambda: self._write(snapshots.pop(), path, step))
@@ -182,12 +188,25 @@ class Checkpoints:
         Example:
             >>> run = checkpoints.resume(trust=[Net])
         """
+        if options.get("only") is None:
+            self._resume_trusts = Grants(options.get("trust"))
         found = _first_whole(self._files(_warn_of_damage))
         if found is None:
             return None
         obj = api.load(found.path, **options)
         _restore_generators(found.metadata[_GENERATORS])
         return obj
+
+    def _warn_unless_resumable(self, graph: Graph) -> None:
+        """Tell of missing trust now, since `resume` would fail only after the run has been killed."""
+        grants = self._resume_trusts
+        if grants is None:
+            return
+        missing = [name for name in graph.untrusted if not grants.covers(name)]
+        if missing:
+            warn(f"resume() will refuse this checkpoint. Add these to its trust: {list(map(str, missing))}.")
+        for name in missing:  # so that each is told once
+            grants.add(name)
 
     def _checked(self, metrics: Mapping[str, Any] | None) -> dict[str, Any]:
         """Return a copy of the metrics in which the monitored one is a float."""

@@ -210,3 +210,21 @@ def test_another_tools_file_under_a_checkpoints_name_is_not_replaced(tmp_path):
     torch.save({"weight": torch.ones(1)}, tmp_path / "step-00000002.gser")
     with pytest.raises(graphser.SaveError, match="no checkpoint of this run"):
         graphser.Checkpoints(tmp_path).save(torch.ones(1), 2)
+
+
+def halve(epoch):
+    return 0.5**epoch
+
+
+def test_a_save_tells_once_of_trust_that_resume_would_lack(tmp_path):
+    run = {"model": nn.Linear(2, 2), "schedule": halve}
+    checkpoints = graphser.Checkpoints(tmp_path / "short")
+    assert checkpoints.resume() is None
+    with pytest.warns(UserWarning, match=r"resume\(\) will refuse .*\.halve'\]"):
+        checkpoints.save(run, step=1)
+    with warnings.catch_warnings(action="error"):
+        checkpoints.save(run, step=2)
+        graphser.Checkpoints(tmp_path / "never resumed").save(run, step=1)
+        checkpoints = graphser.Checkpoints(tmp_path / "enough")
+        checkpoints.resume(trust=[halve])
+        checkpoints.save(run, step=1)

@@ -9,6 +9,7 @@ from helpers import graph_of, python, roundtrip
 from torch import nn
 
 import graphser
+from graphser import cli
 from graphser.rules import Rule, add_rule
 
 
@@ -229,3 +230,52 @@ def test_a_load_without_the_rule_of_the_save_warns(make):
     assert str(caught[0].message).count("saved under") == 1  # not of a class that is only held
     with warnings.catch_warnings(action="error"):
         graphser.loads(data, only="other")
+
+
+class Connection:
+    def __init__(self, address):
+        self.address = address
+        self.lock = threading.Lock()
+        self.opened_for = address
+
+
+class Reconnecting(Rule):
+    def before_save(self, obj, state):
+        del state["lock"], state["opened_for"]
+
+    def after_load(self, obj):
+        obj.lock = threading.Lock()
+        obj.opened_for = obj.address
+
+
+@graphser.register
+class Client(nn.Module):
+    def __init__(self, address):
+        super().__init__()
+        self.direct = Connection(address)
+        self.pool = {"address": address, "moved": [Connection(address)], "fixed": Connection("home")}
+
+
+@pytest.mark.parametrize("load", [roundtrip, graphser.rebuild])
+def test_helpers_that_an_override_changes_are_finished_by_their_rule(load):
+    model = Client("old")
+    model.direct.note = "added later"
+    with add_rule(Connection, Reconnecting()):
+        loaded = load(model, trust=[Client, Connection], override={"": {"address": "new"}})
+    helpers = [loaded.direct, loaded.pool["moved"][0], loaded.pool["fixed"]]
+    assert [helper.opened_for for helper in helpers] == ["new", "new", "home"]
+    assert all(helper.lock.acquire(blocking=False) for helper in helpers)
+    assert loaded.direct.note == "added later"
+
+
+@pytest.mark.filterwarnings("ignore:.*saved under the rule")
+def test_convert_refuses_without_the_rule_of_the_save(tmp_path, capsys):
+    source, target = tmp_path / "in.gser", tmp_path / "out.gser"
+    command = ["convert", str(source), str(target), "--freeze", "--trust", __name__]
+    with add_rule(Counter, Relocking()):
+        graphser.save(Counter(2), source)
+    assert cli.main(command) != 0 and not target.exists()
+    assert "which this command has not found" in capsys.readouterr().err
+    with add_rule(Counter, Relocking()):
+        assert cli.main(command) == 0
+    assert graphser.inspect(target).needed_rules == graphser.inspect(source).needed_rules != {}

@@ -93,6 +93,7 @@ if TYPE_CHECKING:
     from graphser._core.tensors.memory import dtype_name, dtype_named
     from graphser._core.tensors.placement import Pinned, Placement, placement
     from graphser._core.tensors.store import TensorStore
+    from graphser._core.trust.grants import Grants
     from graphser._core.trust.resolver import NEVER, Resolver
     from graphser._core.trust.table import CALLABLE_NAMES, TRUSTED_NAMES, is_stock_class
     from graphser._core.undo import Undo, fork_safe_lock, interruptible
@@ -178,6 +179,7 @@ _EXPORTS = {
     "tensors.memory": ["dtype_name", "dtype_named"],
     "tensors.placement": ["Pinned", "Placement", "placement"],
     "tensors.store": ["TensorStore"],
+    "trust.grants": ["Grants"],
     "trust.resolver": ["NEVER", "Resolver"],
     "trust.table": ["CALLABLE_NAMES", "TRUSTED_NAMES", "is_stock_class"],
     "undo": ["Undo", "fork_safe_lock", "interruptible"],

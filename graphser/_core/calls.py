@@ -86,6 +86,9 @@ def with_changes(cls: type, call: Call, changes: Mapping[str, Any]) -> Call:
     return replace_arguments(cls, call, changes)
 
 
+_NAME_A_LAYER = "If a layer inside it does, name that one, as in 'head.1'. `graphser inspect` lists them."
+
+
 def replace_arguments(cls: type, call: Call, changes: Mapping[str, Any]) -> Call:
     """Replace arguments by name, wherever the call passes them."""
     positional = _positional_names(cls, call)
@@ -98,5 +101,6 @@ def replace_arguments(cls: type, call: Call, changes: Mapping[str, Any]) -> Call
         elif name in named or name in kwargs or takes_any:
             kwargs[name] = value
         else:
-            raise RestoreError(f"override: {cls.__name__} takes no argument {name!r}. {suggest(name, named)}")
+            remedy = suggest(name, named) if named else _NAME_A_LAYER
+            raise RestoreError(f"override: {cls.__name__} takes no argument {name!r}. {remedy}")
     return Call(tuple(args), kwargs)

@@ -112,8 +112,8 @@ def select(graph: Graph, only: Hashable | list[Hashable] | None) -> Part:
         held = [name for name, node in graph.nodes.items() if node.held]
         choices = [*map(str, known), *sorted(held, key=lambda name: name.count("."))]  # the outermost first
         raise RestoreError(
-            f"The file has no entry {key!r}: only= takes the key of a saved dict or list, or the name of a "
-            f"node, and the file holds neither by that name. {suggest(str(key), choices)}"
+            f"The file has no entry {key!r}. only= takes the key of a saved dict or list, or the name of a "
+            f"module. {suggest(str(key), choices)}"
         )
 
     if isinstance(only, list | tuple):

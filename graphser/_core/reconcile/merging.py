@@ -54,8 +54,11 @@ def find_agreement(
 
 
 class Merger:
-    def __init__(self, nodes: dict[str, Any]) -> None:
+    """Merges the holders of one load. Each new holder that it puts together is added to `copies`."""
+
+    def __init__(self, nodes: dict[str, Any], copies: list[Any]) -> None:
         self.merged: dict[int, Any] = {}  # by the id of the constructor's holder, so that sharing holds
+        self._copies = copies
         self._describer = Describer(nodes)
 
     def merge(self, saved: Any, new: Any, agreement: Agreement) -> Any:
@@ -83,7 +86,9 @@ class Merger:
         items |= {key: item for key, item in saved_items.items() if key in added_since}
         if items.keys() == new_items.keys() and all(items[key] is new_items[key] for key in items):
             return new
-        return _with_items(new, items)
+        result = _with_items(new, items)
+        self._copies.append(result)
+        return result
 
 
 def _with_items(holder: Any, items: dict[Any, Any]) -> Any:

@@ -58,7 +58,7 @@ class _Patcher:
 
     @cached_property
     def _merger(self) -> Merger:
-        return Merger(self._model.instances)
+        return Merger(self._model.instances, self._made.merged_holders)
 
     def share_merged_holders(self) -> None:
         """Give new layers the same configuration as the old ones, where that is a merged copy."""

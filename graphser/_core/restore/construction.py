@@ -56,6 +56,8 @@ class Construction:
         self.borrowed: dict[int, Any] = {}  # by id: globals, and the caller's own modules
         self.hook_handles: list[RemovableHandle] = []  # those that patches hold
         self.calls: dict[str, Call | None] = {}  # of children, as an override made them
+        # Objects that an override has put together from new and saved items, so that rules must finish them.
+        self.merged_holders: list[Any] = []
 
     def replaced(self, name: str) -> dict[str, Member]:
         """Return the members of a node that an override replaces."""

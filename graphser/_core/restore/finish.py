@@ -46,7 +46,7 @@ def finish(model: Assembly, made: Construction) -> Restored:
         restore_recordings(model, made)
     for name in reversed(plan.held):
         _run_on_load_rules(model.instances[name])
-    for obj in model.decoder.objects:
+    for obj in [*model.decoder.objects, *made.merged_holders]:
         _run_on_load_rules(obj)
     if plan.overrides:
         clear_caches(model.instances[name] for name in plan.held)

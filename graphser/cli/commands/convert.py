@@ -65,7 +65,23 @@ def _load_and_save(args: argparse.Namespace, options: dict[str, Any]) -> None:
         if args.example_shape:
             options["example_inputs"] = _examples(args, graph)
         model = api.load(graph, **options)
+    if graph.needed_rules:
+        _require_same_rules(graph, model)
     api.save(model, args.target, metadata=graph.metadata)
+
+
+def _require_same_rules(source: Graph, model: Any) -> None:
+    """Refuse to save objects that a missing rule has left incomplete: the new file would not tell of it."""
+    from graphser._core import Walker
+
+    converted = Walker(lenient=True).walk(model)
+    for cls, rule in source.needed_rules.items():
+        if cls in converted.names and cls not in converted.needed_rules:
+            raise RestoreError(
+                f"{cls} was saved under the rule {rule}, which this command has not found. Nothing is "
+                "written. Add the rule in the class's own module or by an entry point, or convert the file "
+                "in Python, with add_rule, load and save."
+            )
 
 
 def _build_and_fill(args: argparse.Namespace, options: dict[str, Any]) -> None:
