@@ -36,6 +36,9 @@ _EMPTY_BLOCK_LIST = msgpack.packb([])
 class Entry:
     """One version of a key. A repository takes it in place of the key, and then gives just this version.
 
+    Once the version is deleted the entry is missing, even if a later model gets its number. So is it in any
+    other repository, but for a copy of its own.
+
     Attributes:
         key: The key.
         version: The number of the version, from 1.
@@ -54,12 +57,14 @@ class Entry:
     nbytes: int = dataclasses.field(compare=False, repr=False)
     formula: str = dataclasses.field(default="", compare=False, repr=False)
     _path: Path | None = dataclasses.field(default=None, compare=False, repr=False)  # of its repository
+    # That of its summary, which has the time of storing. It tells the version from any other of its number.
+    _checksum: bytes | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def _read_graph(self) -> Graph:
         """Read this version, for `load_into`. It opens the file anew, so the repository may be closed."""
         if self._path is None:
             raise GraphserError("This entry belongs to no repository. Get one from versions or find.")
-        return read_graph(Database(self._path, readonly=True, create=False), self.key, self.version)
+        return read_graph_of(Database(self._path, readonly=True, create=False), self)
 
 
 class _Summary(NamedTuple):
@@ -141,6 +146,34 @@ def read_graph(database: Database, key: str, version: int | None) -> Graph:
     return unpack_graph(stored.packed, stored.source.blocks, stored.source)
 
 
+def read_graph_of(database: Database, entry: Entry) -> Graph:
+    """Return the graph of the very version that an entry describes."""
+    with database.reading():
+        _require_id(database, entry)
+        return read_graph(database, entry.key, entry.version)
+
+
+def find_id(database: Database, entry: Entry) -> int | None:
+    """Return the id of the very version that an entry describes, or None if the repository lacks it."""
+    with database.reading():
+        ids = catalog.ids_of(database, entry.key, entry.version)
+        if not ids:
+            return None
+        (stored,) = read_entries(database, ids)
+    is_same = entry._checksum in (None, stored._checksum)  # one that the caller has made has none
+    return ids[0] if is_same else None
+
+
+def _require_id(database: Database, entry: Entry) -> int:
+    entry_id = find_id(database, entry)
+    if entry_id is None:
+        raise MissingKey(
+            f"{database.path} has no version {entry.version} of {entry.key!r} that fits this entry: it has "
+            "been deleted, or is of another repository. Get an entry from `versions` or `find`."
+        )
+    return entry_id
+
+
 def read_stored_graph(database: Database, key: str, version: int | None) -> StoredGraph:
     """Read a version, by default the newest, and check its checksum."""
     query = (
@@ -184,11 +217,11 @@ def read_entries(database: Database, ids: list[int]) -> list[Entry]:
         if _checksum(key, version, summary) != checksum:
             cause = "its tags and metadata do not match their checksum"
             raise chunks.damage_error(database, key, version, cause)
-        found.append(_make_entry(database, key, version, _Summary(*msgpack.unpackb(summary))))
+        found.append(_make_entry(database, key, version, _Summary(*msgpack.unpackb(summary)), checksum))
     return found
 
 
-def _make_entry(database: Database, key: str, version: int, summary: _Summary) -> Entry:
+def _make_entry(database: Database, key: str, version: int, summary: _Summary, checksum: bytes) -> Entry:
     no_blocks = chunks.StoredBlocks(database, key, version, _EMPTY_BLOCK_LIST)
     bare_graph = unpack_graph(summary.bare_graph, no_blocks.blocks, no_blocks)
     return Entry(
@@ -200,6 +233,7 @@ def _make_entry(database: Database, key: str, version: int, summary: _Summary) -
         nbytes=summary.nbytes,
         formula=bare_graph.root or "",  # release 1 stored None
         _path=database.path,
+        _checksum=checksum,
     )
 
 
@@ -208,6 +242,11 @@ def _not_found_error(database: Database, key: str, version: int | None) -> Graph
     versions = catalog.versions(database, key)
     if version in versions:
         return catalog.disagreement_error(database)
+    return missing_error(database, key, version, versions)
+
+
+def missing_error(database: Database, key: str, version: int | None, versions: list[int]) -> MissingKey:
+    """Make the error for a key that has only these versions, which may be none."""
     if versions:
         return MissingKey(f"{key!r} has no version {version}. It has {', '.join(map(str, versions))}.")
     return MissingKey(f"{database.path} has no key {key!r}.")
@@ -227,6 +266,13 @@ def delete(database: Database, key: str, version: int | None) -> None:
         if not ids:
             raise _not_found_error(database, key, version)
         _delete_ids(database, connection, ids)
+    database.empty_log()
+
+
+def delete_entries(database: Database, entries: list[Entry]) -> None:
+    """Delete the very versions that these entries describe. If one is missing, none is deleted."""
+    with database.writing() as connection:
+        _delete_ids(database, connection, [_require_id(database, entry) for entry in entries])
     database.empty_log()
 
 

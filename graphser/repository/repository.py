@@ -5,7 +5,7 @@ import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
-from typing import Any, NamedTuple, Self, Unpack
+from typing import Any, Self, TypeGuard, Unpack
 
 from graphser import api
 from graphser._core import require_valid_path
@@ -13,19 +13,11 @@ from graphser.errors import GraphserError, InvalidTypeError, InvalidValueError, 
 from graphser.graph import Graph
 from graphser.graph.metadata import plain_metadata
 from graphser.options import OptionsWithoutTrust, Patterns, Trust
-from graphser.repository import catalog, entries, finding
+from graphser.repository import catalog, entries, finding, former_keys
 from graphser.repository.database import Database
 from graphser.repository.entries import Entry
-from graphser.repository.former_keys import key_in_use
 
 _LARGEST_VERSION = 2**63 - 1  # SQLite's largest integer
-
-
-class _Address(NamedTuple):
-    """A key as the file has it, and one of its versions if the caller named any."""
-
-    key: str
-    version: int | None
 
 
 class Repository(MutableMapping[str, Any]):
@@ -126,7 +118,7 @@ class Repository(MutableMapping[str, Any]):
             graph = graph_to_save(model, metadata=metadata, skip=skip)
             if key is None:
                 key = self.key_for(model)
-        key = key_in_use(self._database, key, graph)
+        key = former_keys.key_to_store_under(self._database, key, graph)
         entries.write(self._database, key, graph, tags)
         return key
 
@@ -150,7 +142,8 @@ class Repository(MutableMapping[str, Any]):
             What was stored, rebuilt anew.
 
         Raises:
-            KeyError: There is no such key or version. The error is a `GraphserError` too.
+            KeyError: There is no such key or version, or the entry is of a deleted version or of another
+                repository. The error is a `GraphserError` too.
             FormatError: The stored model is damaged.
             UntrustedError: It names classes or functions that are not trusted.
             RestoreError: It cannot be rebuilt with these options.
@@ -158,11 +151,11 @@ class Repository(MutableMapping[str, Any]):
         Example:
             >>> frozen = repo.load(key, version=1, freeze=True)
         """
-        graph = self._graph(key, version)
+        graph = self._graph(key, version, trust)
         return api.load(graph, trust=self._trust + _as_list(trust), **options)
 
     def versions(self, key: str) -> list[Entry]:
-        """List the versions of a key. No model is built.
+        """List the versions of a key.
 
         Args:
             key: The key.
@@ -178,7 +171,9 @@ class Repository(MutableMapping[str, Any]):
             >>> first = repo.versions(key)[0]
             >>> model = repo[first]
         """
-        return entries.read_versions(self._database, self._address(key).key)
+        key = self._require_key(key)
+        former = list(former_keys.find_versions(self._database, key, self._trust))
+        return former[::-1] or entries.read_versions(self._database, key)
 
     def find(
         self,
@@ -257,12 +252,13 @@ class Repository(MutableMapping[str, Any]):
         self._delete(key)
 
     def __contains__(self, key: object) -> bool:
-        if not (isinstance(key, Entry) or _is_text(key)):
+        if isinstance(key, Entry):
+            return entries.find_id(self._database, key) is not None
+        if not _is_text(key):
             return False
-        address = self._address(key)
-        if address.version is None:
-            return catalog.newest_version(self._database, address.key) is not None
-        return bool(catalog.ids_of(self._database, address.key, address.version))
+        if catalog.newest_version(self._database, key) is not None:
+            return True
+        return any(former_keys.find_versions(self._database, key, self._trust))
 
     def __iter__(self) -> Iterator[str]:
         return iter(catalog.keys(self._database))
@@ -281,33 +277,60 @@ class Repository(MutableMapping[str, Any]):
 
     # The command line and the kernel search use the next three too.
 
-    def _graph(self, key: str | Entry, version: int | None = None) -> Graph:
-        """Read the graph of a version, by default the newest, and build nothing."""
-        address = self._address(key, version)
-        return entries.read_graph(self._database, address.key, address.version)
+    def _graph(self, key: str | Entry, version: int | None = None, trust: Trust = ()) -> Graph:
+        """Read the graph of a version, by default the newest. `trust` is only for checking a former key."""
+        if isinstance(key, Entry) and version in (None, key.version):
+            return entries.read_graph_of(self._database, key)
+        key = self._require_key(key)
+        version = _require_version(version)
+        former = former_keys.find_versions(self._database, key, self._trust + _as_list(trust))
+        if newest := next(self._with_version(former, key, version), None):
+            return entries.read_graph_of(self._database, newest)
+        return entries.read_graph(self._database, key, version)
 
     def _delete(self, key: str | Entry, version: int | None = None) -> None:
         """Delete one version of a key, or by default all of them."""
-        address = self._address(key, version)
-        entries.delete(self._database, address.key, address.version)
+        if isinstance(key, Entry) and version in (None, key.version):
+            entries.delete_entries(self._database, [key])
+            return
+        key = self._require_key(key)
+        version = _require_version(version)
+        former = former_keys.find_versions(self._database, key, self._trust, to_delete=True)
+        if chosen := list(self._with_version(former, key, version)):
+            entries.delete_entries(self._database, chosen)
+        else:
+            entries.delete(self._database, key, version)
 
     def _find_kernels(self) -> list[Entry]:
         """List the versions whose whole model is a GPyTorch kernel, oldest first."""
         return finding.find_kernels(self._database)
 
-    def _address(self, key: Any, version: int | None = None) -> _Address:
-        """Check a key or an entry and a version from the caller, and say what they mean in this file."""
-        if isinstance(key, Entry):
-            if version is None:
-                version = key.version
-            key = key.key
+    def _require_key(self, given: Any) -> str:
+        """Check a key from the caller. An entry gives its own."""
+        key = given.key if isinstance(given, Entry) else given
         if not _is_text(key):
             raise MissingKey(f"{self._path} has no key {key!r}: keys are strings.")
-        if version is not None:
-            if not (isinstance(version, numbers.Integral) and 1 <= version <= _LARGEST_VERSION):
-                raise MissingKey(f"There is no version {version!r}. Versions count from 1.")
-            version = int(version)
-        return _Address(key_in_use(self._database, key), version)
+        return key
+
+    def _with_version(self, found: Iterable[Entry], key: str, version: int | None) -> Iterator[Entry]:
+        """Yield the one of a key's entries that has this version, or by default all of them."""
+        if version is None:
+            yield from found
+            return
+        by_version = {entry.version: entry for entry in found}
+        if version in by_version:
+            yield by_version[version]
+        elif by_version:
+            raise entries.missing_error(self._database, key, version, sorted(by_version))
+
+
+def _require_version(version: Any) -> int | None:
+    """Check the number of a version from the caller, who may also have given none."""
+    if version is None:
+        return None
+    if not (isinstance(version, numbers.Integral) and 1 <= int(version) <= _LARGEST_VERSION):
+        raise MissingKey(f"There is no version {version!r}. Versions count from 1.")
+    return int(version)
 
 
 def _resolve_path(given: str | os.PathLike[str]) -> Path:
@@ -337,6 +360,6 @@ def _as_tags(given: Any) -> list[str]:
     return sorted(set(map(str, tags)))
 
 
-def _is_text(value: object) -> bool:
+def _is_text(value: object) -> TypeGuard[str]:
     """Tell whether a value is a string that SQLite can store, which one with a lone surrogate is not."""
     return isinstance(value, str) and value.encode(errors="replace").decode() == value

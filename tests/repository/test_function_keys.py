@@ -81,6 +81,53 @@ def test_a_function_that_release_1_took_for_the_same_gets_its_own_key(repo):
         assert torch.equal(repo[key_for(stored.shifted(up))](X), stored.shifted(up)(X))
 
 
+def test_the_key_of_another_function_leads_nowhere(repo):
+    key = key_for(stored.shifted(False))
+    assert key not in repo
+    for action in (repo.__getitem__, repo.__delitem__, repo.versions):
+        with pytest.raises(KeyError, match="has no key"):
+            action(key)
+    assert key_for(stored.shifted(True)) in repo and len(repo) == len(stored.BUILDERS)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        stored.shifted,
+        lambda up: nn.Sequential(stored.shifted(up), stored.shifted(not up)),
+        lambda up: Apply(lambda x, shift=int(up): x + shift),
+    ],
+    ids=["source", "place", "default"],
+)
+def test_models_that_share_a_key_of_release_1_each_get_their_own_versions(tmp_path, build):
+    up, down = key_for(build(True)), key_for(build(False))
+    former_key = up.partition("-fn")[0]
+    with graphser.Repository(tmp_path / "shared.db", trust=["format_one_functions", __name__]) as repo:
+        for is_up in (True, False, True, False):
+            repo[former_key] = build(is_up)
+        assert [entry.version for entry in repo.versions(up)] == [1, 3]
+        assert torch.equal(repo[up](X), build(True)(X))
+        assert torch.equal(repo.load(down, version=2)(X), build(False)(X))
+        with pytest.raises(KeyError, match="no version 2. It has 1, 3"):
+            repo.load(up, version=2)
+        assert repo.add(build(True)) == former_key
+        del repo[up]
+        assert up not in repo and down in repo
+        assert [entry.version for entry in repo.versions(former_key)] == [2, 4]
+
+
+def test_without_trust_a_key_of_release_1_is_found_but_not_deleted(tmp_path):
+    key = key_for(stored.shifted())
+    with graphser.Repository(shutil.copy(stored.PATH, tmp_path)) as repo:
+        with pytest.warns(UserWarning, match="may hold a model with other functions"):
+            assert key in repo
+        with pytest.warns(UserWarning, match="may hold a model with other functions"):
+            assert len(repo.versions(key)) == 1
+        with pytest.raises(graphser.GraphserError, match="may hold a model with other functions"):
+            del repo[key]
+        assert torch.equal(repo.load(key, trust="format_one_functions")(X), stored.shifted()(X))
+
+
 class Outlined:
     """Each function has a construct that Python 3.11 compiles in a way of its own."""
 

@@ -3,6 +3,7 @@ import math
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
 import sqlite3
 from pathlib import PureWindowsPath
@@ -312,3 +313,33 @@ def test_an_entry_is_a_source_for_load_into_also_after_closing(tmp_path):
         del repo[entry]
     with pytest.raises(KeyError, match="no version 1"):
         graphser.load_into(target, entry)
+
+
+def assert_refuses(repo, entry):
+    before = repo.find()
+    assert entry not in repo and repo.get(entry) is None
+    for action in (repo.__getitem__, repo.__delitem__):
+        with pytest.raises(KeyError, match="has been deleted, or is of another repository"):
+            action(entry)
+    assert repo.find() == before
+
+
+def test_an_entry_does_not_stand_for_a_later_model_with_its_number(repo):
+    repo["net"] = nn.Linear(2, 2)
+    (stale,) = repo.versions("net")
+    del repo["net"]
+    repo["net"] = nn.Linear(2, 2)
+    assert_refuses(repo, stale)
+    with pytest.raises(KeyError, match="has been deleted"):
+        graphser.load_into(nn.Linear(2, 2), stale)
+
+
+def test_an_entry_holds_in_a_copy_of_its_repository_and_in_no_other(repo, path, tmp_path):
+    repo["net"] = model = nn.Linear(2, 2)
+    (entry,) = repo.versions("net")
+    repo.close()
+    with Repository(tmp_path / "other.db") as other:
+        other["net"] = nn.Linear(2, 2)
+        assert_refuses(other, entry)
+    with Repository(shutil.copy(path, tmp_path / "copy.db")) as copy:
+        assert entry in copy and same(copy[entry], model)
