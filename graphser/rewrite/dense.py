@@ -206,13 +206,13 @@ class _NetworkRewriter:
         if not grids or dense_layers.asks_for_size(step):
             return  # A size may serve a `view` that flattens, which needs it no more. Other uses are refused.
 
-        layer = dense_layers.layer_for_function(step, grids[0])
+        part = self._part(node, getattr(step.target, "__name__", repr(step.target)))
+        layer = dense_layers.layer_for_function(part, step, grids[0])
         if layer is not None:
             layer.train(self._source.training)
             self._add_module_call(node, replace(step, args=step.args[:1], kwargs={}), layer)
             return
 
-        part = self._part(node, getattr(step.target, "__name__", repr(step.target)))
         step = dense_layers.pointwise_step(part, step, grids[0], self._source._steps)
         has_its_arguments = all(read in self._dense._steps for read in step.reads())
         part.require(has_its_arguments, "uses a tensor's size, which changes, or a training flag")

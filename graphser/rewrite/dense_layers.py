@@ -170,6 +170,7 @@ def dense_layer(name: str, layer: Any, grid: Grid) -> DenseForm:
     refuse_hooks(Part.of(name, layer), layer)
     cls = nn.utils.parametrize.type_before_parametrizations(layer)
     part = Part(name, cls.__name__)
+    part.require(not getattr(layer, "return_indices", False), "returns indices")
     if cls in _POINTWISE_LAYERS or (cls is nn.PReLU and layer.num_parameters == 1):
         return DenseForm(layer, grid)
     if cls in SLIDING_LAYERS:
@@ -194,7 +195,6 @@ def _dense_sliding_layer(part: Part, cls: type, layer: Any, grid: Grid) -> Dense
     part.require(fits_grid, f"does not get {grid.rank}-D positions")
     part.require(not _pads(layer), "pads, so a window differs from a lone patch")
     part.require(not getattr(layer, "ceil_mode", False), "has ceil_mode=True, which pads")
-    part.require(not getattr(layer, "return_indices", False), "returns indices")
 
     stride = np.array(layer.stride or layer.kernel_size)  # a pool's default
     dilation = getattr(layer, "dilation", 1)
@@ -292,6 +292,14 @@ _POOL_FUNCTIONS: dict[str, Any] = {
 }
 # The functions that work along one dimension, each with the position of `dim` among its arguments.
 _DIM_POSITIONS = {"cat": 1, "concat": 1, "softmax": 1, "logsoftmax": 1, "chunk": 2, "split": 2}
+# The parameters of the functions that a layer replaces, in their order and without the input. A pool's class
+# has the same names, but not always in this order.
+_POOL_PARAMETERS: dict[Any, str] = {
+    **dict.fromkeys(_MAX_POOLS, "kernel_size stride padding dilation ceil_mode return_indices"),
+    **dict.fromkeys(_AVG_POOLS, "kernel_size stride padding ceil_mode count_include_pad divisor_override"),
+    **dict.fromkeys(_ADAPTIVE_MAX_POOLS, "output_size return_indices"),
+    **dict.fromkeys(_ADAPTIVE_AVG_POOLS, "output_size"),
+}
 
 
 def _plain_name(function: Any) -> str:
@@ -310,34 +318,34 @@ def asks_for_size(step: Step) -> bool:
     return function == "size" or (function == "getattribute" and step.args[1] == "shape")
 
 
-def layer_for_function(step: Step, grid: Grid) -> nn.Module | None:
+def layer_for_function(part: Part, step: Step, grid: Grid) -> nn.Module | None:
     """Return a layer that does what a step's function does, if that pools or flattens positions."""
     function = _plain_name(step.target)
     args = step.args[1:]  # after the input
     if function in _POOL_FUNCTIONS and not nodes_in((args, step.kwargs)):
-        return _pool_layer(_POOL_FUNCTIONS[function], args, step.kwargs)
+        cls = _POOL_FUNCTIONS[function]
+        return cls(**_arguments_by_name(part, step, _POOL_PARAMETERS[cls]))
     if function == "flatten":
-        given = dict(zip(("start_dim", "end_dim"), args)) | step.kwargs
+        given = _arguments_by_name(part, step, "start_dim end_dim")
         return nn.Flatten(**{"start_dim": 0} | given)  # the layer's default is 1, and the function's is 0
     if function in ("view", "reshape"):
         shape = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
         # Two dimensions are taken for (batch, -1). The comparison with single patches finds any other use.
         return nn.Flatten() if len(shape) == 2 else None
     if function == "mean" and not grid.is_flat:
-        given = dict(zip(("dim", "keepdim"), args)) | step.kwargs
+        given = _arguments_by_name(part, step, "dim keepdim")
         return _global_mean_layer(given.get("dim"), bool(given.get("keepdim")), grid.rank)
     return None
 
 
-def _pool_layer(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.Module:
-    """Make a pool from the arguments of its function, which are not all in the order of the class's."""
-    if cls in _ADAPTIVE_POOLS:
-        return cls(*args, **kwargs)
-    if cls in _MAX_POOLS:
-        names = ["kernel_size", "stride", "padding", "dilation", "ceil_mode"]
-    else:
-        names = ["kernel_size", "stride", "padding", "ceil_mode"]
-    return cls(**dict(zip(names, args)), **kwargs)
+def _arguments_by_name(part: Part, step: Step, parameters: str) -> dict[str, Any]:
+    """Name a step's arguments after its input. One that is not among `parameters` is refused, not lost."""
+    names = parameters.split()
+    args = step.args[1:]
+    part.require(len(args) <= len(names), f"has more arguments than {names}")
+    for name in step.kwargs:
+        part.require(name in names, f"has the argument {name!r}, but only {names} can be made dense")
+    return dict(zip(names, args)) | step.kwargs
 
 
 def _global_mean_layer(dim: Any, keepdim: bool, rank: int) -> nn.Module | None:
@@ -361,10 +369,7 @@ def pointwise_step(part: Part, step: Step, grid: Grid, all_steps: dict[str, Step
     """
     function = _plain_name(step.target)
     if function in _DIM_POSITIONS:
-        position = _DIM_POSITIONS[function]
-        by_position = step.args[position] if position < len(step.args) else None
-        part.require(grid.is_channel_dim(step.kwargs.get("dim", by_position)), "is not along dim=1")
-        return replace(step, args=step.args[:position], kwargs=step.kwargs | {"dim": 1})
+        return _along_channels(part, step, grid, _DIM_POSITIONS[function])
     if function in _POINTWISE_FUNCTIONS:
         return step
     if function == "getitem":  # it may take one part of a split, but not index a tensor
@@ -372,3 +377,17 @@ def pointwise_step(part: Part, step: Step, grid: Grid, all_steps: dict[str, Step
         if getattr(source.target, "__name__", "") in ("chunk", "split"):
             return step
     raise part.refusal("is not known to treat each position on its own")
+
+
+def _along_channels(part: Part, step: Step, grid: Grid, dim_position: int) -> Step:
+    """Return a step with its `dim` spelled as 1, and refuse it unless that `dim` meant the channels."""
+    args = list(step.args)
+    kwargs = dict(step.kwargs)
+    if dim_position < len(args):
+        dim = args[dim_position]
+        args[dim_position] = 1
+    else:
+        dim = kwargs.get("dim")
+        kwargs["dim"] = 1
+    part.require(grid.is_channel_dim(dim), "is not along dim=1")
+    return replace(step, args=tuple(args), kwargs=kwargs)

@@ -148,3 +148,38 @@ def test_a_step_for_one_mode_is_refused():
     net = graphser.trace(nn.Sequential(Noise(), nn.Conv1d(1, 1, 2)), (torch.rand(1, 1, 2),))
     with pytest.raises(graphser.RestoreError, match="only one of training and evaluation"):
         graphser.rebuild(net, dense=True)
+
+
+def after_a_convolution(function, *args, **kwargs):
+    net = graphser.Network()
+    h = net.add("conv", nn.Conv2d(2, 3, 2), net.input("x"))
+    net.output(net.add("last", function, h, *args, **kwargs))
+    return net
+
+
+@pytest.mark.parametrize("example", [True, False])
+def test_a_pools_divisor_may_be_given_by_position(example):
+    net = after_a_convolution(F.avg_pool2d, 2, 2, 0, False, True, 3)
+    assert_slides(net, (3, 3), (6, 5), example)
+
+
+@pytest.mark.parametrize(
+    "call", [(torch.softmax, 1, torch.double), (F.log_softmax, -3, 3, torch.double)], ids=["torch", "F"]
+)
+def test_arguments_after_dim_are_kept(call):
+    net, image = after_a_convolution(*call), torch.randn(1, 2, 4, 4)
+    torch.testing.assert_close(graphser.rebuild(net, dense=True)(image), net(image))
+
+
+@pytest.mark.parametrize(
+    ("net", "message"),
+    [
+        (after_a_convolution(F.max_pool2d, 2, 2, 0, 1, False, True), "returns indices"),
+        (after_a_convolution(F.adaptive_max_pool2d, 1, True), "returns indices"),
+        (after_a_convolution(nn.AdaptiveMaxPool2d(1, True)), "returns indices"),
+        (after_a_convolution(torch.mean, (2, 3), dtype=torch.double), "has the argument 'dtype'"),
+    ],
+)
+def test_an_argument_with_no_dense_form_is_refused(net, message):
+    with pytest.raises(graphser.RestoreError, match=f"'last' .*{message}"):
+        graphser.rebuild(net, dense=True, example_inputs=(torch.randn(2, 2, 3, 3),))
