@@ -2,16 +2,23 @@
 
 A node depends on the nodes that it reads. Writes in place add two things to that. A step that nobody reads is
 still needed if it may overwrite a needed value. And a node that is asked for must be copied if a later step
-may overwrite it. Where it cannot be told whether a step does, it is taken to.
+may overwrite it. Whether a step writes is told by torch's conventions. If it does, it is taken to overwrite
+every value that may share memory with one of its arguments.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import nn
 
+from graphser._core import signature_of
 from graphser.network import ops
 from graphser.network.scope import module_at
 from graphser.network.steps import Step, Value, Wiring, nodes_in, substitute, unused_name
+
+_WRITING_OPERATORS = (*ops.IN_PLACE_OPERATORS, ops.set_item, operator.setitem)
 
 
 def cut_wiring(net: nn.Module, wiring: Wiring) -> Wiring:
@@ -56,15 +63,37 @@ def _needed_nodes(net: nn.Module, steps: dict[str, Step], wanted: set[str], writ
 def _writes_in_place(net: nn.Module, step: Step) -> bool:
     """Tell whether a step may overwrite one of its arguments, going by torch's conventions."""
     if step.kind == "module":
-        return any(vars(layer).get("inplace") for layer in module_at(net, step.target).modules())
-    if step.kind != "function":
-        return False
-    return bool(
-        step.target in (*ops.IN_PLACE_OPERATORS, ops.set_item)
-        or getattr(step.target, "__name__", "").endswith("_")
-        or step.kwargs.get("inplace")
-        or step.kwargs.get("out")
-    )
+        return any(map(_layer_writes_in_place, module_at(net, step.target).modules()))
+    return step.kind == "function" and _call_writes_in_place(step.target, step.args, step.kwargs)
+
+
+def _layer_writes_in_place(layer: nn.Module) -> bool:
+    """Tell whether a layer has `inplace=True`, or is a Network with a step that writes."""
+    from graphser.network.network import Network  # late, since it imports this file
+
+    if isinstance(layer, Network):
+        return any(_writes_in_place(layer, step) for step in layer._steps.values())
+    return bool(vars(layer).get("inplace"))
+
+
+def _call_writes_in_place(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Tell whether a function is one like `+=` or `relu_`, or gets an `inplace` or an `out`."""
+    if isinstance(function, functools.partial):
+        return _call_writes_in_place(function.func, function.args + args, function.keywords | kwargs)
+    name = getattr(function, "__name__", "").partition(".")[0]  # an overload is named like "add_.Tensor"
+    if function in _WRITING_OPERATORS or name.endswith("_") or kwargs.get("out") is not None:
+        return True
+    return bool(_arguments_by_name(function, args, kwargs).get("inplace"))
+
+
+def _arguments_by_name(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return a call's arguments and defaults by name. Without a signature that fits, only its keywords."""
+    try:
+        bound = signature_of(function).bind(*args, **kwargs)
+    except (TypeError, ValueError):  # torch's functions in C++ have none
+        return kwargs
+    bound.apply_defaults()
+    return bound.arguments | kwargs
 
 
 def _possible_aliases(net: nn.Module, steps: dict[str, Step], node: str) -> set[str]:

@@ -1,6 +1,7 @@
 """A wired Network against the same computation written out by hand."""
 
 import copy
+import functools
 import operator
 import re
 import runpy
@@ -204,3 +205,41 @@ def test_a_layer_with_several_results():
         net.split("halves", results, 2.0)
     net.output(net.add("out", operator.getitem, results, 0))
     assert torch.equal(graphser.loads(graphser.dumps(net))(X[0]), layer(X[0])[0])
+
+
+def overwriting_network():
+    inner = Network()
+    inner.output(inner.add("active", torch.relu_, inner.input("x")))
+    return inner
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        (F.relu, True),
+        (F.leaky_relu, 0.0, True),
+        (F.threshold, 0.0, 0.0, True),
+        (functools.partial(F.relu, inplace=True),),
+        (functools.partial(torch.clamp_, min=0),),
+        (torch.ops.aten.relu_.default,),
+        (overwriting_network(),),
+        (nn.Sequential(overwriting_network()),),
+    ],
+)
+def test_a_write_in_place_is_seen_however_it_is_spelled(call):
+    operation, *args = call
+    net = Network()
+    h = net.add("h", torch.neg, net.input("x"))
+    net.add("write", operation, h, *args)
+    net.output(net.add("y", torch.exp, h))
+    expected = [-X, (-X).relu().exp()]
+    assert torch.equal(net(X), expected[1])
+    torch.testing.assert_close(net.value(["h", "y"], X), expected)
+    torch.testing.assert_close(net.cut(["h", "y"])(X), expected)
+
+
+def test_a_step_that_is_told_not_to_write_in_place_is_cut_away():
+    net = Network()
+    h = net.add("h", torch.neg, net.input("x"))
+    net.add("unused", F.relu, h, False)
+    assert net.cut(net.add("y", torch.exp, h)).nodes == ["x", "h", "y"]
