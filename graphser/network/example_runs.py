@@ -12,6 +12,8 @@ from graphser._core import MISSING, TABLES, Contents, Undo, join_path
 from graphser.errors import GraphserError
 from graphser.network import ops
 
+_OUTLIER_GAP = 100  # the factor between two sorted magnitudes from which on the larger ones are outliers
+
 
 class Change(NamedTuple):
     """Names an attribute or item that was assigned, added or removed, or a list or set that was edited."""
@@ -155,17 +157,36 @@ def describe_difference(expected: list[torch.Tensor], found: list[torch.Tensor])
         return f"the outputs are {found_forms} instead of {expected_forms}"
     for old, new in zip(expected, found):
         if old.is_floating_point() or old.is_complex():
-            if not _agree_but_for_rounding(old, new):
-                return f"the outputs differ by up to {float((new - old).abs().max()):.3g}"
+            differs = ~_agrees_but_for_rounding(old, new)
+            if differs.any():
+                return f"the outputs differ by up to {float((new - old)[differs].abs().max()):.3g}"
         elif not torch.equal(old, new):
             return f"{int((old != new).sum())} of {old.numel()} values differ"
     return None
 
 
-def _agree_but_for_rounding(old: torch.Tensor, new: torch.Tensor) -> bool:
-    """Tell whether two tensors agree in the first half of their digits, counted from the largest value."""
-    if old.numel() == 0:
-        return True
-    largest = float(old.abs().nan_to_num(nan=0, posinf=0, neginf=0).max())
-    tolerance = 2 * torch.finfo(old.dtype).eps ** 0.5 * largest
-    return torch.allclose(new, old, rtol=0, atol=tolerance, equal_nan=True)
+def _agrees_but_for_rounding(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """Tell for each value whether the two tensors agree in the first half of its digits.
+
+    A small value may be the difference of large ones, and have their rounding error. So the digits are
+    counted from the largest ordinary value in the tensor. Those of an outlier are counted from itself.
+    """
+    tolerance = 2 * torch.finfo(old.dtype).eps ** 0.5
+    as_ordinary = torch.isclose(new, old, rtol=0, atol=tolerance * _largest_ordinary(old), equal_nan=True)
+    as_outlier = torch.isclose(new, old, rtol=tolerance, atol=0)
+    return as_ordinary | as_outlier
+
+
+def _largest_ordinary(tensor: torch.Tensor) -> float:
+    """Return the largest finite magnitude in a tensor, without outliers such as a mask of -1e9.
+
+    Outliers are known by the gap below them, and not by their number: most of the values may be masked.
+    """
+    magnitudes = tensor[tensor.isfinite()].abs().cpu().double().sort().values
+    if len(magnitudes) == 0:
+        return 0.0
+    smaller = magnitudes[:-1]
+    larger = magnitudes[1:]
+    # Next to zero any value is far larger, so a gap counts from 1 at least.
+    below_gaps = smaller[larger > _OUTLIER_GAP * smaller.clamp(min=1)]
+    return float(below_gaps[0] if len(below_gaps) else magnitudes[-1])

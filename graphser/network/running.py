@@ -74,12 +74,24 @@ def _read_argument(name: str, step: Step, arguments: dict[str, Any]) -> Any:
             raise GraphserError(f"The Network's input {name!r} is missing. Pass it by position or by name.")
         return arguments[name]
     value = arguments.get(name, step.target)
-    if isinstance(value, torch.Tensor) or value != step.target:
+    if not _is_same(value, step.target):
         raise GraphserError(
             f"The Network was traced with {name}={step.target!r}, and takes no other value. "
             "Trace the model again, with the value that you need in example_inputs."
         )
     return value
+
+
+def _is_same(value: Any, fixed: Any) -> bool:
+    """Tell whether an argument equals its fixed value. NaN equals NaN, also in a tuple, list or dict."""
+    if isinstance(value, torch.Tensor):
+        return False
+    for kind in (tuple, list):
+        if isinstance(value, kind) and isinstance(fixed, kind):
+            return len(value) == len(fixed) and all(_is_same(a, b) for a, b in zip(value, fixed))
+    if isinstance(value, dict) and isinstance(fixed, dict):
+        return value.keys() == fixed.keys() and all(_is_same(value[key], fixed[key]) for key in fixed)
+    return value == fixed or (value != value and fixed != fixed)  # only NaN differs from itself
 
 
 def _compute(net: nn.Module, step: Step, look_up: Callable[[Value], Any]) -> Any:

@@ -305,7 +305,7 @@ def _describe_place(module_path: str, error: Exception) -> str:
 def _first_difference(one: Recording, other: Recording) -> str:
     """Name the first node in which two recordings differ, if there is one."""
     for name in one.steps | other.steps:
-        if one.steps.get(name) != other.steps.get(name):
+        if repr(one.steps.get(name)) != repr(other.steps.get(name)):  # as text, NaN equals NaN
             return f"\nThe first node that differs is {name!r}."
     return ""
 

@@ -371,3 +371,33 @@ graphser.save(saved["net"], "out.gser")
     model.train()(x).square().sum().backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
     torch.testing.assert_close(graphser.load(tmp_path / "out.gser").state_dict(), model.state_dict())
+
+
+class Filling(nn.Module):
+    def forward(self, x, fill=math.nan, limits=(0.0, math.nan), options={"fill": [math.nan]}):  # noqa: B006
+        return x.masked_fill(x < limits[0], fill)
+
+
+def test_a_fixed_argument_may_be_nan():
+    nan = float("nan")
+    traced = trace(Filling(), (X,))
+    for net in (traced, graphser.loads(graphser.dumps(traced))):
+        for arguments in [(), (nan,), (nan, (0.0, nan), {"fill": [nan]})]:
+            torch.testing.assert_close(net(X, *arguments), Filling()(X), equal_nan=True)
+        for other in [{"fill": 0.0}, {"limits": (nan, nan)}, {"limits": (0.0,)}, {"options": {"a": [nan]}}]:
+            with pytest.raises(GraphserError, match="takes no other value"):
+                net(X, **other)
+
+
+def test_fixed_arguments_compile_as_one_graph():
+    compiled = torch.compile(trace(Filling(), (X,)), backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(X), Filling()(X), equal_nan=True)
+
+
+def test_a_large_value_hides_no_difference_from_the_model():
+    def unseen_branch(m, x):
+        scores = m.fc(x) + (1 if type(x) is torch.Tensor else 0)
+        return scores.masked_fill(x < 0, -1e9)
+
+    with pytest.raises(GraphserError, match="differ by up to 1"):
+        trace(Model(unseen_branch), (X,))
