@@ -169,15 +169,28 @@ def finite_coordinates(coordinates: Tensor) -> Tensor:
     return coordinates.nan_to_num(0.0).clamp(-_LARGEST_COORDINATE, _LARGEST_COORDINATE)
 
 
-def modules_with_inputs(module: nn.Module, x: Tensor) -> Iterator[tuple[nn.Module, Tensor]]:
-    """Yield each module of a kernel, children first, with the columns of x that reach it."""
-    active_dims = getattr(module, "active_dims", None)
-    # A ScaleKernel repeats its base's choice of columns, which must be applied only once.
-    if active_dims is not None and x.shape[1] != len(active_dims):
-        x = x.index_select(1, active_dims)
+def modules_with_inputs(
+    module: nn.Module, x: Tensor, parent: nn.Module | None = None
+) -> Iterator[tuple[nn.Module, Tensor]]:
+    """Yield each module of a kernel, children first, with the columns of x that reach it, in their order."""
+    if isinstance(module, Kernel) and module.active_dims is not None and not _chooses_for(parent, module):
+        x = x.index_select(1, module.active_dims)
     for child in module.children():
-        yield from modules_with_inputs(child, x)
+        yield from modules_with_inputs(child, x, parent=module)
     yield module, x
+
+
+def _chooses_for(parent: nn.Module | None, kernel: Kernel) -> bool:
+    """Tell whether a parent chooses a kernel's columns in its place, so that the kernel's choice is idle.
+
+    A `ScaleKernel` copies its base's `active_dims` and calls the base's `forward`, which chooses nothing.
+    Any other wrapper that has its base's `active_dims` is taken to do the same.
+    """
+    if not isinstance(parent, Kernel):  # the parts of a sum or product lie in a `ModuleList`
+        return False
+    if isinstance(parent, ScaleKernel):
+        return True
+    return parent.active_dims is not None and parent.active_dims.tolist() == kernel.active_dims.tolist()
 
 
 def gram_matrix(kernel: Kernel, x: Tensor) -> Tensor:
