@@ -2,8 +2,8 @@
 
 The calls of the two are aligned, as a diff aligns lines. A call that both make becomes one step, with a
 *choice* for each argument that differs. Any other call becomes a step that is skipped in the other mode.
-Choices and skipped steps follow a *flag*: the `training` of some module, which is named by that module's
-path and read by a node of its own. For example:
+Each choice and each skipped step follows the mode of one module, whose path is called its `mode_path`. A node
+of its own reads that module's `training`. For example, where the path is that of the model itself:
 
     training          evaluation       merged
     a = self.a(x)     a = self.a(x)    a = self.a(x)
@@ -30,7 +30,7 @@ def merge_modes(training: Recording, evaluation: Recording, tied: Sequence[str] 
         training: The recording with all modules in training mode.
         evaluation: The recording with all in evaluation mode.
         tied: The paths of modules that must all be in one mode, which every difference then follows. With
-            none, each difference follows the flag that its `Origin` names: a guess, for the caller to check.
+            none, each follows the module that its `Origin` names: a guess, for the caller to check.
     """
     return _Merger(training, evaluation, tied).merge()
 
@@ -77,8 +77,8 @@ class _Merger:
         self._steps: dict[str, Step] = {}
         # The arguments and the calls of evaluation mode keep their names.
         self._taken_names = {name for name, step in evaluation.steps.items() if step.kind != "tensor"}
-        self._added_once: dict[str, Value] = {}  # the tensors, flags and choices, by the text of their steps
-        self._skipped_by: dict[str, str] = {}  # for each node that runs in one mode: the flag that decides
+        self._added_once: dict[str, Value] = {}  # the tensors, modes and choices, by the text of their steps
+        self._skipped_by: dict[str, str] = {}  # for each node that runs in only one mode: its mode path
 
     def merge(self) -> Wiring:
         """Write the steps for the arguments, for the calls in their order, and for the result."""
@@ -89,7 +89,7 @@ class _Merger:
                 self._steps[name] = step
                 training.merged[name] = evaluation.merged[name] = Value(name)
         if self._tied:
-            self._common_flag()  # it refuses mixed modes, which it must do even if no step reads it
+            self._common_mode_node()  # it refuses mixed modes, which it must do even if no step reads it
 
         matcher = difflib.SequenceMatcher(a=training.signatures(), b=evaluation.signatures(), autojunk=False)
         for tag, training_start, training_end, evaluation_start, evaluation_end in matcher.get_opcodes():
@@ -108,18 +108,18 @@ class _Merger:
         return Wiring(self._steps, result)
 
     def _merge_results(self, training: Recording, evaluation: Recording) -> Any:
-        """Return what the Network is to return. A difference is put down to the flag that was read last."""
-        flag = evaluation.flags_read[-1] if evaluation.flags_read else ""
-        return self._merge_nests("output", flag, training.result, evaluation.result)
+        """Return what the Network is to return. A difference follows the module whose mode was read last."""
+        mode_path = evaluation.flags_read[-1] if evaluation.flags_read else ""
+        return self._merge_nests("output", mode_path, training.result, evaluation.result)
 
     def _add_call_of_both(self, training_name: str, name: str) -> None:
         """Add one step for a call that both modes make. It gets `name`, which it has in evaluation mode."""
         training_step = self._training.recording.steps[training_name]
         step = self._evaluation.recording.steps[name]
-        flag = self._evaluation.recording.origins[name].flag
+        mode_path = self._evaluation.recording.origins[name].mode_path
 
         def merged(training_nest: Any, evaluation_nest: Any) -> Any:
-            return self._merge_nests(name, flag, training_nest, evaluation_nest)
+            return self._merge_nests(name, mode_path, training_nest, evaluation_nest)
 
         args = tuple(map(merged, training_step.args, step.args))
         kwargs = {key: merged(training_step.kwargs[key], value) for key, value in step.kwargs.items()}
@@ -132,20 +132,20 @@ class _Merger:
         step = side.recording.steps[name]
         origin = side.recording.origins[name]
         is_training = side is self._training
-        when = self._choice(name, origin.flag, if_training=is_training, otherwise=not is_training)
+        when = self._choice(name, origin.mode_path, if_training=is_training, otherwise=not is_training)
         grad = step.conditions().grad
         args = self._translate(side, step.args)
         kwargs = self._translate(side, step.kwargs)
         node = self._take_name(origin.label) if is_training else name
         self._steps[node] = make_step(step.kind, step.target, args, kwargs, when=when, grad=grad)
-        self._skipped_by[node] = origin.flag
+        self._skipped_by[node] = origin.mode_path
         side.merged[name] = Value(node)
 
-    def _merge_nests(self, user: str, flag: str, training_nest: Any, evaluation_nest: Any) -> Any:
-        """Return one argument for the node `user`, from the form that it has in each recording."""
+    def _merge_nests(self, for_node: str, mode_path: str, training_nest: Any, evaluation_nest: Any) -> Any:
+        """Return one argument of a node, from the form that it has in each recording."""
         if_training = self._translate(self._training, training_nest)
         otherwise = self._translate(self._evaluation, evaluation_nest)
-        return self._choice(user, flag, if_training, otherwise)
+        return self._choice(for_node, mode_path, if_training, otherwise)
 
     def _translate(self, side: _Side, nest: Any) -> Any:
         """Put the merged nodes in place of a recording's. A tensor gets its step when it is first used."""
@@ -158,27 +158,30 @@ class _Merger:
 
         return substitute(nest, merged_value)
 
-    def _choice(self, user: str, flag: str, if_training: Any, otherwise: Any) -> Any:
-        """Return an argument for the node `user` that has one of two values, according to a flag."""
+    def _choice(self, for_node: str, mode_path: str, if_training: Any, otherwise: Any) -> Any:
+        """Return an argument of a node that has one of two values, by the mode of the module at `mode_path`.
+
+        If that takes a step, the step is named after `for_node`.
+        """
         if _exact_text(if_training) == _exact_text(otherwise):
             return otherwise
         for node in nodes_in((if_training, otherwise)):
-            # A node that may be skipped has to be chosen by the flag that skips it, whatever the guess was.
-            flag = self._skipped_by.get(node, flag)
-        is_training = self._common_flag() if self._tied else self._own_flag(flag)
+            # A node that may be skipped has to be chosen by the mode that skips it, whatever the guess was.
+            mode_path = self._skipped_by.get(node, mode_path)
+        is_training = self._common_mode_node() if self._tied else self._mode_node(mode_path)
         if if_training is True and otherwise is False:
             return is_training
         choice = Step("function", ops.choose, (is_training, if_training, otherwise))
-        return self._add_once(f"{user}.choice", choice)
+        return self._add_once(f"{for_node}.choice", choice)
 
-    def _own_flag(self, path: str) -> Value:
+    def _mode_node(self, path: str) -> Value:
         """Return the node that tells whether the module at a path is in training mode."""
         return self._add_once(join_path(path, "training"), Step("training", path))
 
-    def _common_flag(self) -> Value:
+    def _common_mode_node(self) -> Value:
         """Return the node that tells the one mode of the tied modules, and fails if theirs differ."""
-        flags = {path: self._own_flag(path) for path in self._tied}
-        return self._add_once("common_mode", Step("function", ops.common_mode, (flags,)))
+        modes = {path: self._mode_node(path) for path in self._tied}
+        return self._add_once("common_mode", Step("function", ops.common_mode, (modes,)))
 
     def _add_once(self, label: str, step: Step) -> Value:
         """Add a step under its label, or a free name like it, unless an equal step is there already."""
@@ -222,7 +225,7 @@ def do_the_same(one: Wiring | Recording, other: Wiring | Recording, in_training:
 
 
 def _behaviour(wiring: Wiring | Recording, in_training: Container[str]) -> _Behaviour:
-    """Go through the steps as a run would. Decide flags and choices, and only note the other calls."""
+    """Go through the steps as a run would. Decide modes and choices, and only note the other calls."""
     calls: list[_Call] = []
     values: dict[str, Any] = {}  # for each node: its value if the modes decide it, or else a token for that
 

@@ -301,9 +301,9 @@ class Network(nn.Module):
         self._check_nodes(result)
         return result
 
-    def _add_tensor(self, user: str, tensor: torch.Tensor) -> Value:
+    def _add_tensor(self, for_node: str, tensor: torch.Tensor) -> Value:
         """Register a tensor that is an argument of a node, so that it trains, moves and is saved."""
-        name = unused_name(f"{user}_tensor", {*self._steps, *dir(self)})
+        name = unused_name(f"{for_node}_tensor", {*self._steps, *dir(self)})
         if isinstance(tensor, nn.Parameter):
             self.register_parameter(name, tensor)
         else:

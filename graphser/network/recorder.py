@@ -43,7 +43,7 @@ class Origin(NamedTuple):
     """Says where in `forward` a step came from."""
 
     label: str  # its name, without the number of a repeated call
-    flag: str  # the path of the module whose `training` most likely led to it
+    mode_path: str  # the path of the module whose `training` most likely led to it
 
 
 class Recording(NamedTuple):
@@ -335,7 +335,7 @@ class Recorder(fx.proxy.GraphAppendingTracer):
         self._steps[name] = step
         # The likeliest cause of a step is the flag last read by a module that is running, or else by any.
         likely_flags = self._flags_in_force or self._flags_read or [""]
-        self._origins[name] = Origin(label, flag=likely_flags[-1])
+        self._origins[name] = Origin(label, mode_path=likely_flags[-1])
         node = self.graph.create_node("call_function", ops.identity)
         self._step_names[node] = name
         return self.proxy(node)

@@ -54,16 +54,16 @@ def run(net: nn.Module, steps: dict[str, Step], result: Any, arguments: dict[str
 
 def _plan_releases(steps: dict[str, Step], result: Any) -> dict[str, list[str]]:
     """List for each step the nodes whose values are of no more use once it has run."""
-    last_user = {}
+    last_reader = {}
     for name, step in steps.items():
         for node in (name, *step.reads()):
-            last_user[node] = name
+            last_reader[node] = name
 
     returned = nodes_in(result)
     released_after: dict[str, list[str]] = {name: [] for name in steps}
-    for node, user in last_user.items():
+    for node, reader in last_reader.items():
         if node not in returned:
-            released_after[user].append(node)
+            released_after[reader].append(node)
     return released_after
 
 

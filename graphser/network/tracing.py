@@ -4,8 +4,8 @@
    mode is recorded twice, to see that it does the same again, and once more under `no_grad`.
 2. Merge the two into one wiring (`merging.py`). That guesses which module's `training` flag each difference
    follows.
-3. Check the guess against recordings in mixed modes. If it fails, merge again with the flags tied: the
-   Network then insists that those modules are all in one mode.
+3. Check the guess against recordings in mixed modes. If it fails, merge again with the modes tied: the
+   Network then insists that all modules whose flags were read are in one mode.
 4. Build the Network from the wiring and from copies of the model's layers and tensors.
 5. Run both on the example inputs, in both modes, and compare their outputs.
 """
@@ -190,12 +190,13 @@ class _Tracer:
         training = self._record_and_check(in_training=every_path)
 
         wiring = merge_modes(training, evaluation)
-        flags = list(dict.fromkeys(evaluation.flags_read + training.flags_read))
+        flag_paths = list(dict.fromkeys(evaluation.flags_read + training.flags_read))
         # If one flag decides whether another is read, some mix of the two runs code that was never seen.
         are_independent = set(training.flags_read) == set(evaluation.flags_read)
-        if are_independent and all(self._matches_model(wiring, flags, mix) for mix in _mixed_modes(flags)):
+        mixes = _mixed_modes(flag_paths)
+        if are_independent and all(self._matches_model(wiring, flag_paths, mix) for mix in mixes):
             return wiring
-        return merge_modes(training, evaluation, tied=flags)
+        return merge_modes(training, evaluation, tied=flag_paths)
 
     def _record_and_check(self, in_training: Container[str]) -> Recording:
         """Record one mode, and refuse a model that would do something else in a later call."""
@@ -210,28 +211,35 @@ class _Tracer:
             second = self._record(in_training)
         if not do_the_same(first, second, in_training):
             raise _refusal(model, "it does something else on each call", _first_difference(first, second))
-        return self._with_forced_gradients(first, in_training)
+        return self._mark_enable_grad_steps(first, in_training)
 
-    def _matches_model(self, wiring: Wiring, flags: list[str], in_training: Container[str]) -> bool:
-        """Tell whether the model, in a mix of modes, reads the same flags and does what the wiring does."""
+    def _matches_model(self, wiring: Wiring, flag_paths: list[str], in_training: Container[str]) -> bool:
+        """Tell whether the model, in a mix of modes, reads these flags and does what the wiring does."""
         recording = self._try_to_record(in_training)
         if recording is None:
             return False
-        recording = self._with_forced_gradients(recording, in_training)
-        return set(recording.flags_read) == set(flags) and do_the_same(wiring, recording, in_training)
+        recording = self._mark_enable_grad_steps(recording, in_training)
+        return set(recording.flags_read) == set(flag_paths) and do_the_same(wiring, recording, in_training)
 
-    def _with_forced_gradients(self, recording: Recording, in_training: Container[str]) -> Recording:
-        """Mark the steps under `torch.enable_grad()`, which has an effect only if the caller's are off."""
+    def _mark_enable_grad_steps(self, recording: Recording, in_training: Container[str]) -> Recording:
+        """Return the recording with `grad=True` on each step that `forward` runs under `torch.enable_grad()`.
+
+        Such a block cannot be seen in `recording`, which was made with gradients on. So record once more
+        with gradients off, and see which steps have them all the same. If that recording makes other calls,
+        only set `branches_on_grad_mode`.
+        """
         under_no_grad = self._try_to_record(in_training, grad_enabled=False)
         if under_no_grad is None or _text_without_grad(under_no_grad) != _text_without_grad(recording):
             self.branches_on_grad_mode = True
             return recording
         steps = dict(recording.steps)
         for name, step in under_no_grad.steps.items():
-            if step.conditions().grad:
-                if steps[name].no_grad:  # it runs in the opposite of the caller's mode, as no step can
-                    self.branches_on_grad_mode = True
-                steps[name] = step
+            if not step.conditions().grad:
+                continue
+            if recording.steps[name].no_grad:
+                # It has gradients just when its caller has none, which a step's grad mode cannot express.
+                self.branches_on_grad_mode = True
+            steps[name] = step
         return recording._replace(steps=steps)
 
     def _try_to_record(self, in_training: Container[str], grad_enabled: bool = True) -> Recording | None:
@@ -252,16 +260,16 @@ class _Tracer:
             raise _refusal(self._model, str(error).rstrip("."), where) from error
 
 
-def _mixed_modes(flags: list[str]) -> Iterator[set[str]]:
-    """Yield a few sets of flags to put in training mode, such that any two flags differ in some, both ways.
+def _mixed_modes(flag_paths: list[str]) -> Iterator[set[str]]:
+    """Yield a few sets of modules to put in training mode. Of any two, each is in some set without the other.
 
-    Any two positions in the list differ in some bit. So each bit gives two sets: the flags in whose position
+    Any two positions in the list differ in some bit. So each bit gives two sets: the paths in whose position
     it is 0, and those in whose position it is 1.
     """
-    last_position = max(len(flags) - 1, 0)
+    last_position = max(len(flag_paths) - 1, 0)
     for bit in range(last_position.bit_length()):
         for digit in (0, 1):
-            yield {path for position, path in enumerate(flags) if (position >> bit) % 2 == digit}
+            yield {path for position, path in enumerate(flag_paths) if (position >> bit) % 2 == digit}
 
 
 @contextlib.contextmanager

@@ -73,7 +73,7 @@ class _Summary(NamedTuple):
     created: float
     tags: list[str]
     nbytes: int
-    bare_graph: bytes  # packed; see `_bare_graph`
+    metadata_and_formula: bytes  # a packed graph; see `_pack_metadata_and_formula`
 
 
 class StoredGraph(NamedTuple):
@@ -89,7 +89,7 @@ class StoredGraph(NamedTuple):
 def write(database: Database, key: str, graph: Graph, tags: list[str]) -> None:
     """Store a graph as the next version of a key, in one transaction."""
     nbytes = sum(block.nbytes for block in graph.blocks)
-    summary = msgpack.packb(_Summary(time.time(), tags, nbytes, pack_graph(_bare_graph(graph))))
+    summary = msgpack.packb(_Summary(time.time(), tags, nbytes, _pack_metadata_and_formula(graph)))
     packed = pack_graph(graph)
     labels = _labels(graph, tags)
     with database.writing() as connection:
@@ -110,12 +110,13 @@ def write(database: Database, key: str, graph: Graph, tags: list[str]) -> None:
         database.empty_log()
 
 
-def _bare_graph(graph: Graph) -> Graph:
-    """Return a graph with only the metadata and the formula, so that a search reads no more than it needs.
+def _pack_metadata_and_formula(graph: Graph) -> bytes:
+    """Pack a graph's metadata and formula without its model, so that a search reads no more than it needs.
 
-    The formula is its root: there the checksum covers it, and the schema stays that of release 1.
+    An otherwise empty graph carries them, with the formula in place of its root. That is how release 1 stored
+    the metadata, so the formula needs no new column.
     """
-    return dataclasses.replace(
+    carrier = dataclasses.replace(
         graph,
         nodes={},
         root=graph_formula(graph),
@@ -126,6 +127,7 @@ def _bare_graph(graph: Graph) -> Graph:
         fingerprints={},
         state_dicts={},
     )
+    return pack_graph(carrier)
 
 
 def _labels(graph: Graph, tags: list[str]) -> set[tuple[LabelKind, str]]:
@@ -223,15 +225,15 @@ def read_entries(database: Database, ids: list[int]) -> list[Entry]:
 
 def _make_entry(database: Database, key: str, version: int, summary: _Summary, checksum: bytes) -> Entry:
     no_blocks = chunks.StoredBlocks(database, key, version, _EMPTY_BLOCK_LIST)
-    bare_graph = unpack_graph(summary.bare_graph, no_blocks.blocks, no_blocks)
+    carrier = unpack_graph(summary.metadata_and_formula, no_blocks.blocks, no_blocks)
     return Entry(
         key,
         version,
         created=datetime.datetime.fromtimestamp(summary.created, datetime.UTC),
         tags=tuple(summary.tags),
-        metadata=bare_graph.metadata,
+        metadata=carrier.metadata,
         nbytes=summary.nbytes,
-        formula=bare_graph.root or "",  # release 1 stored None
+        formula=carrier.root or "",  # release 1 stored no formula
         _path=database.path,
         _checksum=checksum,
     )

@@ -4,6 +4,13 @@ The digest is made bottom-up. That of a module covers its class, its settings (s
 parameters, and the digests of its children. The operands of a sum or product of kernels are flattened and
 sorted first, so `a + (b + c)` and `c + b + a` agree. The label names the kernels that were met on the way.
 
+A lambda or inner function among the settings can count in two ways, so a model that has one is walked twice:
+
+| digest | a function counts by | why |
+|---|---|---|
+| after `@` | its *outline*: only its names and numbers (outlines.py) | it is the key of release 1 |
+| after `-fn` | its source and defaults | `x + 1` and `x - 1` have the same outline |
+
 Users' repositories hold these keys, so what is hashed, and in what order, can never change.
 """
 
@@ -22,12 +29,12 @@ from graphser.repository.outlines import outline_of
 from graphser.repository.settings import DescribeFunction, as_plain_data, settings_of
 from graphser.rules import rules_for
 
-_WALKED = nn.Module | Mapping | list | tuple
+_MODULE_OR_CONTAINER = nn.Module | Mapping | list | tuple
 # By name, so that the key of a plain torch model does not import GPyTorch.
 _KERNEL = "gpytorch.kernels.kernel.Kernel"
 _OPERATORS = {"gpytorch.kernels.kernel.AdditiveKernel": "+", "gpytorch.kernels.kernel.ProductKernel": "*"}
 _LONGEST_LABEL = 100
-_DIGITS = 8
+_DIGITS = 8  # of a digest in a key
 
 
 class _Key(NamedTuple):
@@ -38,37 +45,33 @@ class _Key(NamedTuple):
 class _Structure(NamedTuple):
     """What one module or container adds to the key. Operands are sorted by these fields, in this order."""
 
-    label: str  # empty if it adds nothing to a container
+    label: str  # such as "Scale(RBF)"; empty for a cycle, or a container that holds no module
     digest: str
-    kernel_labels: tuple[str, ...] = ()  # of the outermost kernels at or under this place
+    kernel_labels: tuple[str, ...] = ()  # for the parent's label: its own if a kernel, else its children's
     operator: str = ""  # "+" or "*", of a sum or product of kernels
 
 
 def key_for(model: Any) -> str:
-    """Return the key of a module, or of a dict, list or tuple of modules and other values.
-
-    Its first digest is that of release 1, which knew only the outline of a lambda or inner function. A model
-    with such a function gets a second one, which covers all that the function says.
-    """
-    if not isinstance(model, _WALKED):
+    """Return the key of a module, or of a dict, list or tuple of modules and other values."""
+    if not isinstance(model, _MODULE_OR_CONTAINER):
         raise InvalidTypeError(
             f"A key needs a module, or a dict, list or tuple of them, not a {type(model).__name__}."
         )
-    has_functions = False
+    functions_met = []
 
     def describe_outline(function: types.FunctionType) -> list[Any]:
-        nonlocal has_functions
-        has_functions = True
+        functions_met.append(function)
         return [*outline_of(function), closure_of(function)]
 
-    key = _compute_key(model, describe_outline)
-    if not has_functions:
-        return f"{key.label}@{key.digest}"
-    with_whole_functions = _compute_key(model, _describe_whole_function)
-    return f"{key.label}@{key.digest}{FUNCTIONS_MARK}{with_whole_functions.digest}"
+    by_outline = _compute_key(model, describe_outline)
+    if not functions_met:
+        return f"{by_outline.label}@{by_outline.digest}"
+    by_source = _compute_key(model, _describe_source)
+    return f"{by_outline.label}@{by_outline.digest}{FUNCTIONS_MARK}{by_source.digest}"
 
 
 def _compute_key(model: Any, describe: DescribeFunction) -> _Key:
+    """Walk a model once. `describe` gives the facts by which a lambda or inner function counts."""
     walker = _StructureWalker(describe)
     try:
         structure = walker.structure_of(model)
@@ -79,11 +82,12 @@ def _compute_key(model: Any, describe: DescribeFunction) -> _Key:
     label = structure.label
     if len(label) > _LONGEST_LABEL:
         label = label[: _LONGEST_LABEL - 3] + "..."
-    digest = _digest(structure.digest, len(walker.parameter_ids))  # the count tells tied from untied
+    # Tying two parameters changes no shape, only the number of distinct parameters.
+    digest = _digest(structure.digest, len(walker.parameter_ids))
     return _Key(label, digest[:_DIGITS])
 
 
-def _describe_whole_function(function: types.FunctionType) -> list[Any]:
+def _describe_source(function: types.FunctionType) -> list[Any]:
     """List a hash of a function's code, and the values that it holds. Without source, its bytecode counts."""
     code = function.__code__
     hashes = source_hashes(code, function.__globals__) or bytecode_hashes(code, function.__globals__)
@@ -96,27 +100,27 @@ class _StructureWalker:
     def __init__(self, describe: DescribeFunction) -> None:
         self.parameter_ids: set[int] = set()
         self._describe = describe
-        self._path: set[int] = set()  # the ids of the current value and of those that it lies in
+        self._ancestors: set[int] = set()  # the ids of the values that are being walked, to notice a cycle
 
     def structure_of(self, value: Any) -> _Structure:
         """Return the structure of a module or a container."""
-        if id(value) in self._path:
+        if id(value) in self._ancestors:
             return _Structure(label="", digest="cycle")
-        is_root = not self._path
-        self._path.add(id(value))
+        is_root = not self._ancestors
+        self._ancestors.add(id(value))
         try:
             if isinstance(value, nn.Module):
                 return self._of_module(_unwrapped(value) if is_root else value)
             return self._of_container(value, is_root)
         finally:
-            self._path.remove(id(value))
+            self._ancestors.remove(id(value))
 
     def _of_container(self, container: Any, is_root: bool) -> _Structure:
-        """Combine the modules in a container. Other values, such as an epoch, are training's: left out."""
+        """Combine the modules in a container. Other values, such as an epoch, do not count."""
         items = container.items() if isinstance(container, Mapping) else enumerate(container)
         parts = {}
         for name, item in items:
-            if isinstance(item, _WALKED):
+            if isinstance(item, _MODULE_OR_CONTAINER):
                 name_text = repr(as_plain_data(name, self._describe))
                 parts[name_text] = self.structure_of(item)
         parts = {name: part for name, part in sorted(parts.items()) if part.label}
@@ -127,6 +131,7 @@ class _StructureWalker:
         return _Structure(f"[{labels}]", _digest(digests))
 
     def _of_module(self, module: nn.Module) -> _Structure:
+        """Hash a module's class, settings, shapes and children. Label it with the kernels under it."""
         cls = rules_for(module.__class__).stored_class
         operator = _OPERATORS.get(_dotted_name(cls))
         shapes = self._parameter_shapes(module)
@@ -147,7 +152,8 @@ class _StructureWalker:
         return _Structure(label, _digest(facts), kernel_labels=(label,) if _is_kernel(cls) else inner_labels)
 
     def _of_sum_or_product(self, kernel: nn.Module, operator: str, facts: list[Any]) -> _Structure:
-        operands = sorted(map(self.structure_of, _operands(kernel)))
+        """Add the sorted operands to the `facts` that the kernel has as a module."""
+        operands = sorted(map(self.structure_of, _unbracketed_operands(kernel)))
         label = operator.join(f"({each.label})" if each.operator else each.label for each in operands)
         digest = _digest(facts, [each.digest for each in operands])
         return _Structure(label, digest, kernel_labels=(label,), operator=operator)
@@ -162,6 +168,7 @@ class _StructureWalker:
         return shapes
 
     def _children(self, module: nn.Module, without_operands: bool) -> dict[str, _Structure]:
+        """Return the structure of each child. A sum or product keeps its operands in the child `kernels`."""
         left_out = {"distance_module"}  # some releases of GPyTorch add it when a kernel is first called
         if without_operands:
             left_out.add("kernels")
@@ -173,19 +180,22 @@ class _StructureWalker:
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    """Take off a wrapper such as that of `torch.compile`. Each rule applies once, unlike in a save."""
+    """Take off a wrapper such as that of `torch.compile`.
+
+    A wrapper inside that one stays, although a save takes it off too: stored keys were computed so.
+    """
     for unwrap in rules_for(model.__class__).unwrap:
         model = unwrap(model)
     return model
 
 
-def _operands(kernel: Any) -> list[nn.Module]:
+def _unbracketed_operands(kernel: Any) -> list[nn.Module]:
     """Return the terms of a sum or the factors of a product, however they were bracketed."""
     operands: list[nn.Module] = []
     for part in kernel.kernels:
         # A nested sum that chooses columns, or has a further child such as a prior, is more than a bracket.
         is_bracket = type(part) is type(kernel) and part.active_dims is None and len(part._modules) == 1
-        operands += _operands(part) if is_bracket else [part]
+        operands += _unbracketed_operands(part) if is_bracket else [part]
     return operands
 
 

@@ -104,7 +104,7 @@ class Repository(MutableMapping[str, Any]):
             >>> key = repo.add(kernel, tags=["baseline"], metadata={"rmse": 0.31})
         """
         tags = _as_tags(tags)
-        if key is not None and not _is_text(key):
+        if key is not None and not _is_valid_unicode(key):
             raise SaveError(f"A key must be a string of valid Unicode, not {key!r}.")
         if isinstance(model, Graph):
             if skip:
@@ -254,7 +254,7 @@ class Repository(MutableMapping[str, Any]):
     def __contains__(self, key: object) -> bool:
         if isinstance(key, Entry):
             return entries.find_id(self._database, key) is not None
-        if not _is_text(key):
+        if not _is_valid_unicode(key):
             return False
         if catalog.newest_version(self._database, key) is not None:
             return True
@@ -308,7 +308,7 @@ class Repository(MutableMapping[str, Any]):
     def _require_key(self, given: Any) -> str:
         """Check a key from the caller. An entry gives its own."""
         key = given.key if isinstance(given, Entry) else given
-        if not _is_text(key):
+        if not _is_valid_unicode(key):
             raise MissingKey(f"{self._path} has no key {key!r}: keys are strings.")
         return key
 
@@ -355,11 +355,11 @@ def _as_list(given: Any) -> list[Any]:
 def _as_tags(given: Any) -> list[str]:
     """Check a tag or several, and return them sorted and without repeats."""
     tags = _as_list(given)
-    if isinstance(given, Mapping) or not all(map(_is_text, tags)):
+    if isinstance(given, Mapping) or not all(map(_is_valid_unicode, tags)):
         raise GraphserError(f"Tags are strings of valid Unicode, not {given!r}. Other values go in metadata.")
     return sorted(set(map(str, tags)))
 
 
-def _is_text(value: object) -> TypeGuard[str]:
+def _is_valid_unicode(value: object) -> TypeGuard[str]:
     """Tell whether a value is a string that SQLite can store, which one with a lone surrogate is not."""
     return isinstance(value, str) and value.encode(errors="replace").decode() == value

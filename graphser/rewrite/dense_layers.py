@@ -324,21 +324,21 @@ def layer_for_function(part: Part, step: Step, grid: Grid) -> nn.Module | None:
     args = step.args[1:]  # after the input
     if function in _POOL_FUNCTIONS and not nodes_in((args, step.kwargs)):
         cls = _POOL_FUNCTIONS[function]
-        return cls(**_arguments_by_name(part, step, _POOL_PARAMETERS[cls]))
+        return cls(**_layer_arguments(part, step, _POOL_PARAMETERS[cls]))
     if function == "flatten":
-        given = _arguments_by_name(part, step, "start_dim end_dim")
+        given = _layer_arguments(part, step, "start_dim end_dim")
         return nn.Flatten(**{"start_dim": 0} | given)  # the layer's default is 1, and the function's is 0
     if function in ("view", "reshape"):
         shape = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
         # Two dimensions are taken for (batch, -1). The comparison with single patches finds any other use.
         return nn.Flatten() if len(shape) == 2 else None
     if function == "mean" and not grid.is_flat:
-        given = _arguments_by_name(part, step, "dim keepdim")
+        given = _layer_arguments(part, step, "dim keepdim")
         return _global_mean_layer(given.get("dim"), bool(given.get("keepdim")), grid.rank)
     return None
 
 
-def _arguments_by_name(part: Part, step: Step, parameters: str) -> dict[str, Any]:
+def _layer_arguments(part: Part, step: Step, parameters: str) -> dict[str, Any]:
     """Name a step's arguments after its input. One that is not among `parameters` is refused, not lost."""
     names = parameters.split()
     args = step.args[1:]

@@ -89,7 +89,10 @@ def _state_of(tensor: torch.Tensor) -> _TensorState:
 
 
 def _memory_of(tensor: torch.Tensor) -> StorageWeakRef | None:
-    """Return a key that a tensor and its views share. It keeps no data alive, and is never used again."""
+    """Return a key that a tensor and its views share, or None for a sparse or lazy tensor.
+
+    The key keeps no data alive. Unlike an address, it does not pass to a later tensor once this one is freed.
+    """
     return StorageWeakRef(tensor.untyped_storage()) if has_plain_memory(tensor) else None
 
 
@@ -99,7 +102,7 @@ class _LayerOutput:
 
     layer: nn.Module
     state: _TensorState  # as the layer returned it
-    readers: set[nn.Module | None] = field(default_factory=set)  # layers, batch norms; None for other code
+    readers: set[nn.Module | None] = field(default_factory=set)  # None is code outside the watched modules
     outlives_the_run: bool = False  # because the model returns it or keeps it
 
 
@@ -151,7 +154,7 @@ class _Watcher(TorchDispatchMode):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Watch the block. It must hold on to what the model returns, so that this outlives the run."""
+        """Watch the block. It must keep the model's outputs, which are known by being alive at its end."""
         with undoing_member_changes(self._watched), Undo() as undo:
             for module in self._watched:
                 module.register_forward_pre_hook(self._before_call, with_kwargs=True)
@@ -179,7 +182,7 @@ class _Watcher(TorchDispatchMode):
             self.flow.inputs[module].append(self._as_layer_output(tensors[0]))
 
     def _after_call(self, module: nn.Module, args: Any, result: Any) -> None:
-        if self._running[-1] is module:  # it is not if an earlier pre-hook has failed
+        if self._running[-1] is module:  # `_before_call` has not run if an earlier pre-hook failed
             self._running.pop()
         if not isinstance(module, _BatchNorm) and isinstance(result, torch.Tensor):
             output = _LayerOutput(module, _state_of(result))
@@ -252,7 +255,8 @@ def _find_obstacle(norm: nn.Module, flow: _DataFlow, sharing: _Sharing) -> str |
     outputs = flow.outputs[layer]
     if not _is_plain_layer(layer) or _is_hooked_or_parametrized(layer):
         return "the layer before has a hook, a parametrization or a forward of its own"
-    # Only a batch with as many dimensions as the weight has the layer's channels where the batch norm's are.
+    # A batch norm scales dimension 1. The layer's channels lie there only if its output has as many
+    # dimensions as its weight: not so for a Linear on (batch, time, features), or a convolution on no batch.
     if any(len(output.state.shape) != layer.get_parameter("weight").ndim for output in outputs):
         return "the outputs of the layer before do not lie along dimension 1"
     if any(norm not in output.readers for output in outputs):

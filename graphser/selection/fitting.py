@@ -1,10 +1,13 @@
 """Fits a kernel by maximum marginal likelihood, with L-BFGS from many starting points.
 
+A *point* has a coordinate for each trainable value, and a last one for the noise (space.py). To *climb* is to
+run L-BFGS from a point, which raises the likelihood and so lowers the loss.
+
 The likelihood has many local maxima, above all in a period, and a climb from every point would be slow. So:
 
 1. `plan_fit` draws a few groups of starting points. *Cold* groups come from the priors and the periodogram.
    A kernel that was grown from a fitted parent gets *warm* groups too, which hold the parent's values.
-2. `fit` evaluates each group in a batch, and climbs a few steps from its likeliest point.
+2. `fit` evaluates each group in a batch, and climbs a few steps from its likeliest point: a *trial*.
 3. It climbs to the end from the best of those, and scores the result by BIC.
 
 Planning happens in the caller's process and takes all the random numbers, so any executor gives the same fit.
@@ -31,9 +34,10 @@ from graphser.selection.priors import Bounds, Priors
 from graphser.selection.space import NOISE, Space, TrainableParameter, finite_coordinates, modules_with_inputs
 from graphser.selection.workers import Failure, Job, Workers, attempt
 
-_GROUP_SIZE = 24
+_GROUP_SIZE = 24  # points
 _GRID_OF_LENGTHSCALES = np.linspace(0.1, 0.9, 6)  # as quantiles of the priors
 _GRID_OF_NOISES = np.linspace(0.3, 0.9, 4)
+_WITHOUT_NOISE = slice(None, NOISE)  # the coordinates of the kernel itself
 _TRIAL_STEPS = 12
 _FINAL_STEPS = 100
 _BATCH_ELEMENTS = 2**19  # of all the matrices in one batch
@@ -98,14 +102,15 @@ def plan_fit(candidate: Candidate, data: Data, seed: int) -> Plan:
     """
     rng = np.random.default_rng([seed, xxhash.xxh3_64_intdigest(candidate.form.text.encode())])
     priors = Priors(candidate.kernel, data)
-    # The space has a copy of the kernel, so lead from the candidate's parameters to those of the copy.
+    # The space works on a copy of the kernel. Map each of the candidate's parameters to its counterpart.
     originals = [parameter for parameter in candidate.kernel.parameters() if parameter.requires_grad]
-    in_space = dict(zip(originals, priors.space.parameters, strict=True))
-    in_order_of_form = [in_space[original] for original in candidate.form.parameters]
+    counterparts = dict(zip(originals, priors.space.parameters, strict=True))
+    in_order_of_form = [counterparts[original] for original in candidate.form.parameters]
     peaks = _find_peaks(priors.space, data)
 
     cold = _draw_groups(priors, in_order_of_form, peaks, rng)
-    cold.anywhere[: _GROUP_SIZE // 4, :NOISE] = priors.given[:NOISE].tolist()  # the user may know best
+    # The user may know best: a quarter of one group starts at the kernel's own values, with a random noise.
+    cold.anywhere[: _GROUP_SIZE // 4, _WITHOUT_NOISE] = priors.given[_WITHOUT_NOISE].tolist()
     cold_groups = list(cold)
     if any(parameter.name == PERIOD for parameter in peaks):
         cold_groups.append(_grid_at_strongest_peak(priors, peaks))
@@ -115,7 +120,7 @@ def plan_fit(candidate: Candidate, data: Data, seed: int) -> Plan:
         warm = _draw_groups(priors, in_order_of_form, peaks, rng)
         warm_groups = [warm.at_any_peak, warm.anywhere]
         for group in warm_groups:
-            _put_parent_values(group, candidate.parent_fit, in_space)
+            _put_parent_values(group, candidate.parent_fit, counterparts)
     return Plan(cold_groups, warm_groups, priors.bounds())
 
 
@@ -139,11 +144,13 @@ def _draw_groups(
 ) -> _RandomGroups:
     """Draw three groups from the priors. The random numbers are handed out in the order of `parameters`."""
     indices = np.arange(priors.space.size)
+    # For each random number of a row, the coordinate that gets it. The noise gets the last.
     order = np.concatenate([*(indices[parameter.indices] for parameter in parameters), indices[NOISE:]])
 
     def draw() -> np.ndarray:
-        quantiles = rng.random((_GROUP_SIZE, len(order)))
-        return priors.points_at(quantiles[:, order.argsort()])
+        quantiles = np.empty((_GROUP_SIZE, len(order)))
+        quantiles[:, order] = rng.random(quantiles.shape)
+        return priors.points_at(quantiles)
 
     def move_to_peaks(group: np.ndarray, parameter: TrainableParameter, choices: np.ndarray) -> None:
         """Choose a peak for each element of the parameter, in each point."""
@@ -162,7 +169,7 @@ def _draw_groups(
 
 
 def _grid_at_strongest_peak(priors: Priors, peaks: dict[TrainableParameter, _Peaks]) -> np.ndarray:
-    """Return a group that owes nothing to chance, with each period at the periodogram's strongest peak.
+    """Return a group on a fixed grid, with each period at the periodogram's strongest peak.
 
     The likeliest of a few random points often has a periodic part so flat that the fit then drops it. Here
     that part stays at the median of its priors, and only the other lengthscales and the noise vary.
@@ -189,11 +196,11 @@ def _put_where_finite(group: np.ndarray, parameter: TrainableParameter, coordina
 
 
 def _put_parent_values(
-    group: np.ndarray, parent_fit: ParentFit, in_space: dict[nn.Parameter, TrainableParameter]
+    group: np.ndarray, parent_fit: ParentFit, counterparts: dict[nn.Parameter, TrainableParameter]
 ) -> None:
     """Put the parent's fitted values in each point of a group, and its noise in half of them."""
     group[: _GROUP_SIZE // 2, NOISE] = math.log(parent_fit.noise)
-    for original, parameter in in_space.items():
+    for original, parameter in counterparts.items():
         if original in parent_fit.values:
             fitted = parameter.coordinates_of_raw(parent_fit.values[original])
             group[:, parameter.indices] = finite_coordinates(fitted).tolist()
@@ -202,7 +209,7 @@ def _put_parent_values(
 # Climbing.
 
 
-class _Reached(NamedTuple):
+class _BestPoint(NamedTuple):
     """The best point of a climb. The loss is infinite if it met no usable one."""
 
     loss: float
@@ -214,8 +221,8 @@ def fit(kernel: Kernel, data: Data, plan: Plan) -> Fit:
     space = Space(kernel)
     from_cold = _best_trial(space, data, plan.cold_groups, plan.bounds)
     from_warm = _best_trial(space, data, plan.warm_groups, plan.bounds)
-    # The cold trial goes on even if the warm one leads. That one began at its parent's fit, so it often leads
-    # early and then stays there.
+    # The cold trial always goes on. The warm one began at its parent's fit, so it often leads at first and
+    # then gains no more: it goes on only if it leads.
     finalists = [from_cold] if from_cold.loss < math.inf else []
     if from_warm.loss < from_cold.loss:
         finalists.append(from_warm)
@@ -239,7 +246,7 @@ def losses_at(
     return np.array(losses)
 
 
-def _best_trial(space: Space, data: Data, groups: list[np.ndarray], bounds: Bounds) -> _Reached:
+def _best_trial(space: Space, data: Data, groups: list[np.ndarray], bounds: Bounds) -> _BestPoint:
     """Climb a few steps from the likeliest point of each group, and return the best result."""
     trials = []
     for group in groups:
@@ -247,28 +254,29 @@ def _best_trial(space: Space, data: Data, groups: list[np.ndarray], bounds: Boun
         losses = losses_at(space, data, points, gaussian.negative_log_likelihood)
         if np.isfinite(losses.min()):
             trials.append(_climb(space, data, points[losses.argmin()], bounds, _TRIAL_STEPS))
-    return min(trials, key=lambda trial: trial.loss, default=_Reached(math.inf, bounds.lower))
+    return min(trials, key=lambda trial: trial.loss, default=_BestPoint(math.inf, bounds.lower))
 
 
-def _climb(space: Space, data: Data, start: np.ndarray, bounds: Bounds, steps: int) -> _Reached:
+def _climb(space: Space, data: Data, start: np.ndarray, bounds: Bounds, steps: int) -> _BestPoint:
     """Run L-BFGS, and return the lowest loss that it met, and where.
 
     The optimizer sees the offset from `start`, measured in each coordinate's own step size.
     """
-    best = _Reached(math.inf, start)
+    best = _BestPoint(math.inf, start)
     step_sizes = _step_sizes(space, data, start)
-    baseline = math.log(data.y.std())  # taken off, so that stopping does not depend on the units of y
+    # Scaling y adds a constant to the loss. Take that off, since L-BFGS stops by the loss's relative change.
+    baseline = math.log(data.y.std())
 
     def objective(offset: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal best
         point = (start + step_sizes * offset).clip(bounds.lower, bounds.upper)
         loss, gradient = _loss_and_gradient(space, data, point)
         if not (math.isfinite(loss) and np.isfinite(gradient).all()):
-            # A finite loss above the best makes the line search turn back.
+            # L-BFGS gives up at NaN or infinity. A finite loss above the best makes it step back instead.
             worse = best.loss - baseline + 1 if best.loss < math.inf else 0
             return worse, np.zeros_like(point)
         if loss < best.loss:
-            best = _Reached(loss, point)
+            best = _BestPoint(loss, point)
         return loss - baseline, gradient * step_sizes
 
     optimize.minimize(
@@ -313,7 +321,8 @@ def _loss_and_gradient(space: Space, data: Data, coordinates: np.ndarray) -> tup
     for _, module, prior, closure, _ in space.kernel.named_priors():
         penalty = penalty - prior.log_prob(closure(module)).sum()
     loss = gaussian.negative_log_likelihood(solution, data.y) + penalty
-    # By the chain rule this has the same gradient, and autograd need not go back through the Cholesky factor.
+    # The loss's gradient with respect to the matrix is known in closed form. So by the chain rule this sum
+    # has the gradient of the loss, and autograd need not go back through the Cholesky factor.
     surrogate = (covariance * gaussian.likelihood_gradient(solution)).sum() + penalty
     (gradient,) = torch.autograd.grad(surrogate, point)
     return loss.item() / len(data.y), np.array(gradient.tolist()) / len(data.y)

@@ -4,7 +4,15 @@
 |---|---|---|
 | *key* | the structure, and no values | naming a kernel in the ranking and in a repository |
 | *identity* | the key, and the values that a fit cannot change, such as a frozen period | finding a fit |
-| *form* | the identity, but not which factor of a product has the `ScaleKernel` | growing a kernel once |
+| *form* | the identity, but not which factor of a product has the `ScaleKernel` | trying a model once |
+
+For example:
+
+| two kernels | key | identity | form |
+|---|---|---|---|
+| `RBF + Linear` and `Linear + RBF`, with any trainable values | same | same | same |
+| `Periodic` with its period frozen at 1, and at 7 | same | differs | differs |
+| `Scale(RBF * Periodic)` and `Periodic * Scale(RBF)` | differs | differs | same |
 """
 
 import copy
@@ -30,15 +38,16 @@ def identity_of(kernel: Kernel) -> str:
 
     Repositories store it beside each fit, so a change here makes their searches start again.
     """
-    identity = short_identity_of(kernel)
-    if not _can_swap_fixed_values(kernel):  # then the short one says all, and is what release 1 stored
+    identity = release_1_identity_of(kernel)
+    if not _has_like_parts_with_unlike_values(kernel):
         return identity
-    parts = [short_identity_of(part) for part in kernel.modules() if isinstance(part, Kernel)]
+    # Those parts could exchange their fixed values, so add which part has which.
+    parts = [release_1_identity_of(part) for part in kernel.modules() if isinstance(part, Kernel)]
     return f"{identity}/{_digest(parts)}"
 
 
-def short_identity_of(kernel: Kernel) -> str:
-    """Return the key and a digest of the fixed values, which does not say which part has which value."""
+def release_1_identity_of(kernel: Kernel) -> str:
+    """Return the key and a digest of all fixed values, whichever part has each. Release 1 stored this."""
     fixed = []
     for module in kernel.modules():
         for name, value in _fixed_values(module).items():
@@ -55,35 +64,44 @@ def form_of(kernel: Kernel) -> Form:
     if len(terms) > 1:
         return _joined_form("+", [form_of(term) for term in terms])
     is_composite = any(type(part) in (AdditiveKernel, ProductKernel) for part in kernel.modules())
-    if is_composite and len(factors := _factor_forms(kernel)) > 1:
-        return _joined_form("*", factors)
+    if is_composite:  # a lone `Scale(RBF)` is not taken apart
+        factors = _factor_forms(kernel)
+        if len(factors) > 1:
+            return _joined_form("*", factors)
     return _undivided_form(kernel)
 
 
 def terms_of(kernel: Kernel) -> list[Kernel]:
     """Return the terms of a sum, however they are bracketed, or else the kernel alone."""
-    return _operands(kernel, AdditiveKernel)
+    return _flatten(kernel, AdditiveKernel)
 
 
 def factors_of(kernel: Kernel) -> list[Kernel]:
     """Return the factors of a product, however they are bracketed, or else the kernel alone."""
-    return _operands(kernel, ProductKernel)
+    return _flatten(kernel, ProductKernel)
 
 
 def is_plain_scale(kernel: Kernel) -> bool:
     """Tell whether a kernel is a `ScaleKernel` whose amplitude may take any positive value."""
-    return _only_scales(kernel) and _scale_form(kernel).text == _scale_form(ScaleKernel(Kernel())).text
+    if not _is_scale_on_same_columns(kernel):
+        return False
+    default = ScaleKernel(Kernel())  # trainable, with no prior and no constraint of the user's
+    return _scale_form(kernel).text == _scale_form(default).text
 
 
-def _operands(kernel: Kernel, operation: type[Kernel]) -> list[Kernel]:
+def _flatten(kernel: Kernel, operation: type[Kernel]) -> list[Kernel]:
+    """Open nested sums, or nested products. One that chooses columns is no mere bracket, and stays whole."""
     if type(kernel) is not operation or kernel.active_dims is not None:
         return [kernel]
-    return [operand for child in kernel.kernels for operand in _operands(child, operation)]
+    return [operand for child in kernel.kernels for operand in _flatten(child, operation)]
 
 
 def _factor_forms(kernel: Kernel) -> list[Form]:
-    """Return the forms of a product's factors, among which each `ScaleKernel` counts as one."""
-    if _only_scales(kernel):
+    """Return the forms of a product's factors, among which each `ScaleKernel` counts as one.
+
+    So `Scale(A * B)` and `B * Scale(A)` both have the three factors Scale, A and B.
+    """
+    if _is_scale_on_same_columns(kernel):
         return [_scale_form(kernel), *_factor_forms(kernel.base_kernel)]
     factors = factors_of(kernel)
     if len(factors) > 1:
@@ -92,8 +110,8 @@ def _factor_forms(kernel: Kernel) -> list[Form]:
     return [form_of(kernel) if is_sum else _undivided_form(kernel)]
 
 
-def _only_scales(kernel: Kernel) -> bool:
-    """Tell whether a kernel is a `ScaleKernel` that chooses no other columns than its base does."""
+def _is_scale_on_same_columns(kernel: Kernel) -> bool:
+    """Tell whether a kernel is a `ScaleKernel` with the same `active_dims` as its base."""
     if type(kernel) is not ScaleKernel:
         return False
     own = kernel.active_dims
@@ -105,11 +123,11 @@ def _only_scales(kernel: Kernel) -> bool:
 
 def _scale_form(kernel: ScaleKernel) -> Form:
     """Return the form of a `ScaleKernel` without its base."""
-    shell = copy.deepcopy(kernel)
-    shell.base_kernel = Kernel()
-    shell.active_dims = None
+    without_base = copy.deepcopy(kernel)
+    without_base.base_kernel = Kernel()
+    without_base.active_dims = None
     amplitude = kernel.raw_outputscale
-    return Form(identity_of(shell), [amplitude] if amplitude.requires_grad else [])
+    return Form(identity_of(without_base), [amplitude] if amplitude.requires_grad else [])
 
 
 def _undivided_form(kernel: Kernel) -> Form:
@@ -127,8 +145,8 @@ def _joined_form(operator: str, parts: list[Form]) -> Form:
     return Form(f"({text}):{len(parameters)}", list(parameters))
 
 
-def _can_swap_fixed_values(kernel: Kernel) -> bool:
-    """Tell whether two parts of one class differ in fixed values, so that it matters which is where."""
+def _has_like_parts_with_unlike_values(kernel: Kernel) -> bool:
+    """Tell whether two parts of a kernel are of one class, but differ in their fixed values."""
     first_of_class: dict[type, dict[str, object]] = {}
     for module in kernel.modules():
         fixed = _fixed_values(module)

@@ -1,7 +1,10 @@
 """Stores a search's results in a repository as they come, and finds them again when the search is repeated.
 
-A fit is stored under its kernel's key. Its metadata has a hash of all that the search depends on, and the
-identity of the candidate: those two find it again. The sampler's last generation has a key of its own.
+A fit is stored under its kernel's key, for the user to load. The search itself finds it again by two items of
+its metadata: "search", a hash of all that the results depend on, and "candidate", the kernel's identity (see
+identity.py). The last generation of the ABC-SMC sampler has a key of its own.
+
+In this file, `stored` is a repository's `Entry`, and `fit` is a `Ranked`: a fitted kernel with its scores.
 """
 
 import math
@@ -15,7 +18,7 @@ from graphser.repository.entries import Entry
 from graphser.selection import smc
 from graphser.selection.candidates import Candidate
 from graphser.selection.data import Data
-from graphser.selection.identity import identity_of, short_identity_of
+from graphser.selection.identity import identity_of, release_1_identity_of
 from graphser.selection.result import Ranked
 from graphser.selection.workers import save_kernel
 
@@ -37,10 +40,10 @@ class Journal:
         search = xxhash.xxh3_64_hexdigest(repr((data.digest(), method, depends_on)).encode())
         self._search_metadata = {"method": method, "data": data.digest(), "search": search}
         self._population_key = f"unfinished {method}@{search}"
-        # The fields of `Ranked` to store. A probability by BIC changes with every kernel that is tried later.
-        self._scores = ["bic", "noise", "mean"]
+        # The fields of `Ranked` to store. BIC's probabilities are left out: each further kernel changes them.
+        self._score_names = ["bic", "noise", "mean"]
         if method != "bic":
-            self._scores.append("probability")
+            self._score_names.append("probability")
         found = [] if repository is None else repository.find(metadata=self._search_metadata)
         self._by_identity = {stored.metadata.get("candidate"): stored for stored in found}
 
@@ -51,35 +54,40 @@ class Journal:
         return self._find(candidate) is not None
 
     def recall(self, candidate: Candidate) -> Ranked | None:
-        """Return the candidate's stored fit, if there is one, and see that its key leads to it."""
+        """Return the candidate's stored fit, if there is one.
+
+        The fit is stored again if `repository[candidate.key]` would give another kernel. That happens where
+        candidates share an automatic key: the suffixes `-2`, `-3` follow their order, which may have changed,
+        and release 1 stored them all under the one key.
+        """
         stored = self._find(candidate)
         if stored is None:
             return None
-        scores = {name: stored.metadata[name] for name in self._scores}
-        entry = Ranked(candidate.key, self._load_kernel(stored, candidate), **scores)
-        # Which of two clashing candidates has the suffix depends on their order, and release 1 gave none.
-        if stored.key != candidate.key or self._is_hidden(stored):
-            self.record(candidate, entry)
-        return entry
+        scores = {name: stored.metadata[name] for name in self._score_names}
+        fit = Ranked(candidate.key, self._load_kernel(stored, candidate), **scores)
+        if stored.key != candidate.key or self._is_behind_another_candidate(stored):
+            self.record(candidate, fit)
+        return fit
 
-    def record(self, candidate: Candidate, entry: Ranked) -> None:
+    def record(self, candidate: Candidate, fit: Ranked) -> None:
         """Store a candidate's fit. A failure is not stored, so the next run tries it again."""
-        if self._repository is None or not math.isfinite(entry.bic):
+        if self._repository is None or not math.isfinite(fit.bic):
             return
-        scores = {name: getattr(entry, name) for name in self._scores}
+        scores = {name: getattr(fit, name) for name in self._score_names}
         metadata = {**scores, **self._search_metadata, "candidate": candidate.identity}
-        self._repository.add(entry.kernel, key=entry.key, tags=_TAG, metadata=metadata)
+        self._repository.add(fit.kernel, key=fit.key, tags=_TAG, metadata=metadata)
 
     def _find(self, candidate: Candidate) -> Entry | None:
+        """Return the version that holds the candidate's fit from an earlier run of this search."""
         if candidate.identity in self._by_identity:
             return self._by_identity[candidate.identity]
-        # Release 1 stored the short identity, which several kernels can share. The stored kernel decides.
-        stored = self._by_identity.get(short_identity_of(candidate.kernel))
+        # Several kernels can share the identity that release 1 stored, so look at the stored kernel itself.
+        stored = self._by_identity.get(release_1_identity_of(candidate.kernel))
         if stored is not None and identity_of(self._load_kernel(stored, candidate)) == candidate.identity:
             return stored
         return None
 
-    def _is_hidden(self, stored: Entry) -> bool:
+    def _is_behind_another_candidate(self, stored: Entry) -> bool:
         """Tell whether the newest version of a fit's key is the fit of another candidate."""
         assert self._repository is not None
         newest = self._repository.versions(stored.key)[-1]

@@ -13,7 +13,7 @@ from graphser.selection import fitting
 from graphser.selection.bic import grow
 from graphser.selection.candidates import Candidate, copy_with_amplitudes
 from graphser.selection.data import as_training_data
-from graphser.selection.identity import identity_of, short_identity_of
+from graphser.selection.identity import identity_of, release_1_identity_of
 from graphser.selection.space import Space
 
 
@@ -203,7 +203,7 @@ def test_a_search_stored_as_release_1_did_resumes_with_no_fit(repo, monkeypatch)
     candidates = [frozen_at(2.3), frozen_at(1.7), K.LinearKernel()]
     with monkeypatch.context() as release_1:
         release_1.setattr("graphser.selection.bic._drop_spare_scale", lambda candidate: candidate)
-        release_1.setattr("graphser.selection.candidates.identity_of", short_identity_of)
+        release_1.setattr("graphser.selection.candidates.identity_of", release_1_identity_of)
         for module in ("bic", "candidates"):
             release_1.setattr(
                 f"graphser.selection.{module}.make_keys_distinct", lambda candidates, taken=(): None

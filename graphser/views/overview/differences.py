@@ -81,7 +81,7 @@ class Comparer:
         nodes = self.graph.nodes
         tables = [(name, node.parameters | node.buffers) for name, node in nodes.items()]
         tables += [(name, node.attributes) for name, node in nodes.items()]
-        tables += [(name, _other_members(node)) for name, node in nodes.items()]
+        tables += [(name, _call_and_bookkeeping(node)) for name, node in nodes.items()]
         holders: dict[tuple[str, int] | None, Holder] = {}
         seen: set[int] = set()
         for name, table in tables:
@@ -92,8 +92,8 @@ class Comparer:
         return holders
 
 
-def _other_members(node: NodeDescriptor) -> dict[str, Term]:
-    """Name all that a node stores besides its attributes, parameters, buffers and children."""
+def _call_and_bookkeeping(node: NodeDescriptor) -> dict[str, Term]:
+    """Name the arguments of a node's constructor call, and the fields that say how it was saved."""
     return {
         **node.defaults,
         **node.kwargs,
@@ -132,7 +132,7 @@ class _Comparison:
         # An argument mostly repeats an attribute, and is then not listed again.
         paths = {each.path for each in found}
         settings = [(each.value, each.is_counter) for each in found if each.is_setting]
-        for each in self._of_table(path, _other_members(old), _other_members(new)):
+        for each in self._of_table(path, _call_and_bookkeeping(old), _call_and_bookkeeping(new)):
             is_repeat = each.path in paths or (each.is_setting and (each.value, each.is_counter) in settings)
             if not is_repeat:
                 found.append(each)

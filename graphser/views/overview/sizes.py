@@ -140,7 +140,7 @@ class _Ledger:
             by_node[name] = self._unclaimed.take(tuple(node.parameters.values())).nbytes
         self.total += by_node.total()
         for name, node in graph.nodes.items():
-            for key, term in _other_members(node):
+            for key, term in _non_parameter_values(node):
                 by_node[name] += self._claim(join_path(name, key), term)
 
         self.entry_sizes = []
@@ -191,8 +191,8 @@ class _Ledger:
         return [found for part in large for found in self._split(part, splits_left - 1)]
 
 
-def _other_members(node: NodeDescriptor) -> Iterator[tuple[str, Term]]:
-    """Name what a node stores besides its parameters and children."""
+def _non_parameter_values(node: NodeDescriptor) -> Iterator[tuple[str, Term]]:
+    """Name all that can take up bytes in a node, but for its parameters and children."""
     yield from node.buffers.items()
     yield from ((key, term) for key, term in node.attributes.items() if term is not None)
     yield "(state)", node.reduction

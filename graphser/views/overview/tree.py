@@ -46,18 +46,23 @@ class _TreeWriter:
         while pending:
             position = pending.pop()
             run = position.run
-            is_told = self._is_told_by_precedent(run)
-            is_open = not is_told and self._may_open(position)
+            is_abbreviated = self._can_abbreviate(run)
+            is_open = not is_abbreviated and self._may_open(position)
             hanging = position.stem + ("│     " if is_open else "      ")
-            yield Line(self._spans(run, is_told=is_told, is_open=is_open), position.twig, hanging)
+            yield Line(
+                self._spans(run, is_abbreviated=is_abbreviated, is_open=is_open), position.twig, hanging
+            )
             if is_open:
                 pending += reversed(self._positions_below(position))
 
     def _runs(self, siblings: list[Branch]) -> list[Run]:
         return fold(self._comparer, siblings) if self._folds else [Run([branch]) for branch in siblings]
 
-    def _is_told_by_precedent(self, run: Run) -> bool:
-        """Tell whether a run's own lines would add nothing to a mark that refers to its precedent."""
+    def _can_abbreviate(self, run: Run) -> bool:
+        """Tell whether a mark such as `[like layer1]` says all that the run's own lines would.
+
+        The mark refers to the run's precedent: the earlier sibling that it resembles most.
+        """
         if run.precedent is None:
             return False
         if run.is_variant and run.first.children:
@@ -83,16 +88,16 @@ class _TreeWriter:
             positions.append(_Position(run, level, parent.stem + twig, parent.stem + stem))
         return positions
 
-    def _spans(self, run: Run, *, is_told: bool, is_open: bool) -> list[Span]:
+    def _spans(self, run: Run, *, is_abbreviated: bool, is_open: bool) -> list[Span]:
         """Write a run's line: its keys, its call and its marks."""
         is_repeated = len(run.branches) > 1
         label = f"{run.label}: " if run.label else ""
         repeats = f"{len(run.branches)} × " if is_repeated else ""
         covered = [run.first] if is_open else run.first.walk()
         call, *marks = self._node_spans(run.first, covered, each=is_repeated)
-        if len(covered) > 1 and not is_told:
+        if len(covered) > 1 and not is_abbreviated:
             marks.append(Span(f"[{counted(len(covered) - 1, 'node')} inside]", "dim"))
-        if relation := self._relation(run, is_told):
+        if relation := self._relation(run, is_abbreviated):
             marks.append(Span(f"[{relation}]", "yellow"))
         if run.counters:
             verb = "counts" if len(run.counters) == 1 else "count"
@@ -136,9 +141,9 @@ class _TreeWriter:
         if not node.held:
             yield Span("[argument only]", "dim")
 
-    def _relation(self, run: Run, is_told: bool) -> str | None:
+    def _relation(self, run: Run, is_abbreviated: bool) -> str | None:
         """Say what a run differs in from its precedent. A leaf needs that only if its line hides it."""
-        if run.precedent is None or not (run.first.children or (is_told and run.differences)):
+        if run.precedent is None or not (run.first.children or (is_abbreviated and run.differences)):
             return None
         if not run.differences:
             return f"like {run.precedent.key}"
