@@ -18,6 +18,7 @@ from graphser.graph.entries import (
 )
 from graphser.graph.graph import owned, tensor_info
 from graphser.views import summary
+from graphser.views.reading import are_equal_atoms
 
 ABSENT: Any = object()  # the term of a member that one of the graphs lacks
 _CHUNK = 1 << 20  # elements that are widened at a time
@@ -199,7 +200,7 @@ class Comparison:
             new_parts = _parts(self.new, pair.new)
             if old_parts and new_parts and _can_be_paired(old_parts, new_parts):
                 pending += reversed(_inner_pairs(pair, old_parts, new_parts))
-            elif old_parts or not _are_equal_atoms(pair.old, pair.new):
+            elif old_parts or not are_equal_atoms(pair.old, pair.new):
                 yield self._value_change(pair)
 
     def _value_change(self, pair: _Pair) -> Finding:
@@ -300,11 +301,6 @@ def _extras(graph: Graph, ref: ValueRef) -> Term:
     return tensor.cls, tensor.attributes, tensor.state, parts, tensor.backward_hooks, tensor.accumulate_hooks
 
 
-def _are_equal_atoms(old: Term, new: Term) -> bool:
-    both_nan = old != old and new != new
-    return type(old) is type(new) and (old == new or both_nan)
-
-
 def _parts(graph: Graph, term: Term) -> _Parts | None:
     """Return what a term holds, or None for an atom."""
     if isinstance(term, dict):
@@ -361,8 +357,7 @@ def _gap(old: torch.Tensor, new: torch.Tensor) -> Gap | None:
     for old_chunk, new_chunk in zip(old.split(_CHUNK), new.split(_CHUNK)):
         before = old_chunk.to(wide)
         after = new_chunk.to(wide)
-        differs = old_chunk != new_chunk if compare_exactly else before != after
-        differs &= ~(before.isnan() & after.isnan())
+        differs = differing(old_chunk, new_chunk) if compare_exactly else differing(before, after)
         old_squares += float(before[before.isfinite()].abs().square().sum())
         if differs.any():
             gaps = (after[differs] - before[differs]).abs()
@@ -371,6 +366,11 @@ def _gap(old: torch.Tensor, new: torch.Tensor) -> Gap | None:
             largest = torch.maximum(largest, gaps.max())
     relative = (gap_squares / old_squares) ** 0.5 if old_squares else float("inf")
     return Gap(count, float(largest), relative) if count else None
+
+
+def differing(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """Tell for each value whether two tensors differ in it. NaN equals NaN."""
+    return (old != new) & ~(old.isnan() & new.isnan())
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

@@ -86,3 +86,9 @@ def flows(graph: Graph, term: Term) -> list[tuple[str, int | None]]:
     """List the values that a term reads: each is a step's name, and which of its outputs."""
     values = [mapping(graph, ref) for ref in within(graph, term) if is_object_of(graph, ref, VALUE)]
     return [(fields["node"], fields["index"]) for fields in values]
+
+
+def are_equal_atoms(old: Term, new: Term) -> bool:
+    """Tell whether two stored values without parts, such as numbers, are equal. NaN equals NaN."""
+    both_nan = old != old and new != new
+    return type(old) is type(new) and (old == new or both_nan)

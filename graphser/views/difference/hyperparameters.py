@@ -7,7 +7,7 @@ from graphser.description.hyperparameters import constrained_value
 from graphser.description.nodes import Node
 from graphser.description.value_text import DIGITS, MOST_LISTED, values_text
 from graphser.graph import Graph, ParamPointer
-from graphser.views.changes import Change
+from graphser.views.changes import Change, differing
 from graphser.views.difference.folding import Line
 
 _ALL_DIGITS = 17  # which tell any two numbers of double precision apart
@@ -43,18 +43,14 @@ def hyperparameter_lines(old: Graph, new: Graph, tensors: dict[str, Change]) -> 
 
 
 def _are_equal(old: Tensor, new: Tensor) -> bool:
-    return old.shape == new.shape and not _differing(old, new).any()
-
-
-def _differing(old: Tensor, new: Tensor) -> Tensor:
-    return (old != new) & ~(old.isnan() & new.isnan())
+    return old.shape == new.shape and not differing(old, new).any()
 
 
 def _change_text(old: Tensor, new: Tensor, raw_change: Change | None) -> str:
     if _are_equal(old, new):
         text = f"{values_text(old)} in both, but stored differently"
     elif old.shape == new.shape and old.numel() > MOST_LISTED:
-        gaps = (new.double() - old.double())[_differing(old, new)].abs()
+        gaps = (new.double() - old.double())[differing(old, new)].abs()
         text = f"{values_text(old)} -> {values_text(new)}, {len(gaps):,} differ, by up to {gaps.max():.3g}"
     else:
         digits = _digits_that_tell_apart(old, new)

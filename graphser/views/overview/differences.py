@@ -15,6 +15,7 @@ from graphser.graph.entries import Entry
 from graphser.graph.graph import tensor_info, within
 from graphser.graph.terms import references
 from graphser.views.overview.branches import Branch
+from graphser.views.reading import are_equal_atoms
 
 _ABSENT = object()
 _TIES = "ties"
@@ -207,7 +208,7 @@ class _Comparison:
             return self._tensor_aspect(a, b) is None
         if type(a) is str and a != b:
             return self._are_own_paths(a, b)
-        return a == b or (a != a and b != b)  # NaN equals NaN
+        return are_equal_atoms(a, b)
 
     def _are_own_paths(self, a: str, b: str) -> bool:
         """Tell whether two strings are the last steps of the names of two matching nodes."""
