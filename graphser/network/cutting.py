@@ -16,7 +16,7 @@ from torch import nn
 from graphser._core import signature_of
 from graphser.network import ops
 from graphser.network.scope import module_at
-from graphser.network.steps import Step, Value, Wiring, nodes_in, substitute, unused_name
+from graphser.network.steps import Step, Value, Wiring, nodes_in, steps_of, substitute, unused_name
 
 _WRITING_OPERATORS = (*ops.IN_PLACE_OPERATORS, ops.set_item, operator.setitem)
 
@@ -69,11 +69,9 @@ def _writes_in_place(net: nn.Module, step: Step) -> bool:
 
 def _layer_writes_in_place(layer: nn.Module) -> bool:
     """Tell whether a layer has `inplace=True`, or is a Network with a step that writes."""
-    from graphser.network.network import Network  # late, since it imports this file
-
-    if isinstance(layer, Network):
-        return any(_writes_in_place(layer, step) for step in layer._steps.values())
-    return bool(vars(layer).get("inplace"))
+    if vars(layer).get("inplace"):
+        return True
+    return any(_writes_in_place(layer, step) for step in steps_of(layer).values())
 
 
 def _call_writes_in_place(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

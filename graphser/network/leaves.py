@@ -11,6 +11,8 @@ from typing import Any
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from graphser.network.steps import steps_of
+
 _ALWAYS_INSTALLED = {"torch", "graphser", "builtins", "math", "operator", "_operator"}
 # These are traced through, so that each of their layers gets a node.
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -39,9 +41,8 @@ def is_leaf(module: nn.Module) -> bool:
 
 def _code_of(module: nn.Module) -> list[Any]:
     """List a module's class, its callable attributes and, if it is a Network, the functions of its steps."""
-    state = vars(module)
-    attributes = [value for value in state.values() if callable(value)]
-    functions = [step.target for step in state.get("_steps", {}).values() if step.kind == "function"]
+    attributes = [value for value in vars(module).values() if callable(value)]
+    functions = [step.target for step in steps_of(module).values() if step.kind == "function"]
     return [type_before_parametrizations(module), *attributes, *functions]
 
 

@@ -111,6 +111,14 @@ def make_step(
     return ConditionalStep(kind, target, args, kwargs, when=when, grad=grad)
 
 
+def steps_of(module: object) -> dict[str, Step]:
+    """Return the steps of a Network. Any other module has none, whatever it keeps under their name."""
+    steps = vars(module).get("_steps")
+    if isinstance(steps, dict) and all(isinstance(step, Step) for step in steps.values()):
+        return steps
+    return {}
+
+
 def called_modules(steps: dict[str, Step]) -> set[str]:
     """Return the paths of the modules that the steps call."""
     return {step.target for step in steps.values() if step.kind == "module"}

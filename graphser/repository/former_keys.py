@@ -19,8 +19,8 @@ from graphser.options import Trust
 from graphser.repository import catalog, entries
 from graphser.repository.database import Database
 from graphser.repository.entries import Entry
+from graphser.repository.schema import FUNCTIONS_MARK
 
-FUNCTIONS_MARK = "-fn"  # stands between the former key and the digest of the functions
 _LONG_KEY = re.compile(rf"(?P<former>.*@[0-9a-f]{{8}}){FUNCTIONS_MARK}[0-9a-f]{{8}}")
 
 

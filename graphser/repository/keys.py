@@ -24,8 +24,8 @@ from torch import nn
 
 from graphser._core import bytecode_hashes, closure_of, source_hashes
 from graphser.errors import InvalidTypeError, InvalidValueError
-from graphser.repository.former_keys import FUNCTIONS_MARK
 from graphser.repository.outlines import outline_of
+from graphser.repository.schema import FUNCTIONS_MARK
 from graphser.repository.settings import DescribeFunction, as_plain_data, settings_of
 from graphser.rules import rules_for
 

@@ -7,6 +7,7 @@ from graphser.errors import FormatError
 
 APPLICATION_ID = int.from_bytes(b"gser")
 VERSION = 1
+FUNCTIONS_MARK = "-fn"  # in an automatic key, it stands before the digest of the functions; see keys.py
 
 # A file holds these statements word for word, and is checked against them: they can never be reworded.
 _SCRIPT = """\

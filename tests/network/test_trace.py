@@ -401,3 +401,9 @@ def test_a_large_value_hides_no_difference_from_the_model():
 
     with pytest.raises(GraphserError, match="differ by up to 1"):
         trace(Model(unseen_branch), (X,))
+
+
+def test_a_model_may_have_an_attribute_named_like_a_networks_steps():
+    model = Model(lambda m, x: m.fc(x) * m._steps)
+    model._steps = 3
+    assert torch.equal(trace(model, (X,))(X), model(X))
