@@ -15,6 +15,7 @@ from graphser.graph.entries import Entry
 from graphser.graph.graph import tensor_info, within
 from graphser.graph.terms import references
 from graphser.views.overview.branches import Branch
+from graphser.views.reading import are_equal_atoms
 
 _ABSENT = object()
 _TIES = "ties"
@@ -81,7 +82,7 @@ class Comparer:
         nodes = self.graph.nodes
         tables = [(name, node.parameters | node.buffers) for name, node in nodes.items()]
         tables += [(name, node.attributes) for name, node in nodes.items()]
-        tables += [(name, _other_members(node)) for name, node in nodes.items()]
+        tables += [(name, _call_and_bookkeeping(node)) for name, node in nodes.items()]
         holders: dict[tuple[str, int] | None, Holder] = {}
         seen: set[int] = set()
         for name, table in tables:
@@ -92,8 +93,8 @@ class Comparer:
         return holders
 
 
-def _other_members(node: NodeDescriptor) -> dict[str, Term]:
-    """Name all that a node stores besides its attributes, parameters, buffers and children."""
+def _call_and_bookkeeping(node: NodeDescriptor) -> dict[str, Term]:
+    """Name the arguments of a node's constructor call, and the fields that say how it was saved."""
     return {
         **node.defaults,
         **node.kwargs,
@@ -132,7 +133,7 @@ class _Comparison:
         # An argument mostly repeats an attribute, and is then not listed again.
         paths = {each.path for each in found}
         settings = [(each.value, each.is_counter) for each in found if each.is_setting]
-        for each in self._of_table(path, _other_members(old), _other_members(new)):
+        for each in self._of_table(path, _call_and_bookkeeping(old), _call_and_bookkeeping(new)):
             is_repeat = each.path in paths or (each.is_setting and (each.value, each.is_counter) in settings)
             if not is_repeat:
                 found.append(each)
@@ -207,7 +208,7 @@ class _Comparison:
             return self._tensor_aspect(a, b) is None
         if type(a) is str and a != b:
             return self._are_own_paths(a, b)
-        return a == b or (a != a and b != b)  # NaN equals NaN
+        return are_equal_atoms(a, b)
 
     def _are_own_paths(self, a: str, b: str) -> bool:
         """Tell whether two strings are the last steps of the names of two matching nodes."""
