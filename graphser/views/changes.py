@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from graphser._core import join_path, read_tensor
-from graphser.graph import Graph, NodeDescriptor, ParamPointer, Term, ValueRef
+from graphser.graph import Graph, NodeDescriptor, NodePointer, ParamPointer, Term, ValueRef
 from graphser.graph.entries import (
     MAPPING_KINDS,
     OBJECT_KINDS,
@@ -21,6 +21,9 @@ from graphser.views import summary
 from graphser.views.reading import are_equal_atoms
 
 ABSENT: Any = object()  # the term of a member that one of the graphs lacks
+# The gist of two calls that differ only in the names of shared children, whose own findings say so.
+SAME_CALL = "the same call"
+_LEGIBLE_BYTES = 32  # longer ones, such as a generator's state, are shown by their length
 _CHUNK = 1 << 20  # elements that are widened at a time
 
 
@@ -134,7 +137,8 @@ class Comparison:
             # With pointers to their own children shortened, equal nodes have equal texts.
             old_gist = summary.call_text(self.old, old, relative_to=name)
             new_gist = summary.call_text(self.new, new, relative_to=name)
-            gist = f"{old_gist} -> {new_gist}"
+            is_same_call = old_gist == new_gist and old.cls == new.cls
+            gist = SAME_CALL if is_same_call else f"{old_gist} -> {new_gist}"
             yield Finding(name, Change(old_call, new_call), gist)
 
     def _parameter_and_buffer_changes(
@@ -171,11 +175,24 @@ class Comparison:
             path = join_path(name, key)
             terms = [node.children.get(key, ABSENT) for node in (old, new)]
             if any(_is_none_or_alias(term, path) for term in terms):
-                yield from self.changes(path, *terms)
+                gist = self._gist_of_sharing(*terms)
+                for finding in self.changes(path, *terms):
+                    yield finding._replace(gist=gist or finding.gist)
         old_order = [key for key in old.children if key in new.children]
         new_order = [key for key in new.children if key in old.children]
         if old_order != new_order:
             yield _finding(f"{name} (order)", ", ".join(old_order), ", ".join(new_order))
+
+    def _gist_of_sharing(self, old: Term, new: Term) -> str | None:
+        """Say in short that two children are equal stateless modules, which other parents share."""
+        if type(old) is not NodePointer or type(new) is not NodePointer:
+            return None
+        old_node = self.old.nodes[old.target_id]
+        new_node = self.new.nodes[new.target_id]
+        are_equal = old_node.cls == new_node.cls and repr(old_node.attributes) == repr(new_node.attributes)
+        if not (are_equal and summary.is_stateless(old_node) and summary.is_stateless(new_node)):
+            return None
+        return f"an equal {summary.short(new_node.cls)}, shared with other modules than before"
 
     def changes(self, path: str, old: Term, new: Term) -> Iterator[Finding]:
         """Yield the changes between two terms, at the innermost places that have a name."""
@@ -210,6 +227,8 @@ class Comparison:
             old = pair.old
             new = pair.new
         change = Change(_text(self.old, old), _text(self.new, new))
+        if type(old) is bytes and type(new) is bytes and max(len(old), len(new)) > _LEGIBLE_BYTES:
+            return Finding(pair.path, change, f"{len(old):,} bytes -> {len(new):,} other bytes")
         return Finding(pair.path, change, f"{_gist(self.old, old)} -> {_gist(self.new, new)}")
 
     def _tensor_changes(self, pair: _Pair) -> Iterator[Finding]:

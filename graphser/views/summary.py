@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from graphser.graph import Graph, Name, NodeDescriptor, NodePointer, ParamPointe
 from graphser.graph.blocks import STAND_IN
 from graphser.graph.entries import Entry
 from graphser.graph.graph import owned, tensor_info, within
+from graphser.graph.terms import ATOMS
 
 _MODES = {"graphser.transforms.modes.predict": "predict", "graphser.transforms.modes.const": "const"}
 _MOST_ITEMS = 6  # that are written of a container
@@ -66,9 +67,18 @@ def short(name: str) -> str:
 def call_text(graph: Graph, node: NodeDescriptor, *, relative_to: str = "") -> str:
     """Write a node's call in short. An assembled node has none, and gives its class.
 
-    A pointer to something below the node named `relative_to` leaves that name out, as in `@.0`.
+    A pointer to something below the node named `relative_to` leaves that name out, as in `@.0`. So does
+    one to a child that is named after another of its parents.
     """
-    return _Writer(graph, relative_to).call(node)
+    children = node.children.items() if relative_to else ()
+    child_keys = {child.target_id: key for key, child in reversed(children) if child is not None}
+    return _Writer(graph, relative_to, child_keys).call(node)
+
+
+def is_stateless(node: NodeDescriptor) -> bool:
+    """Tell whether a node has nothing but plain settings, as an activation. Sharing it matters little."""
+    has_members = node.parameters or node.buffers or node.children
+    return not has_members and ATOMS.issuperset(map(type, node.attributes.values()))
 
 
 def term_text(graph: Graph, term: Term, depth: int = _MOST_LEVELS) -> str:
@@ -82,6 +92,7 @@ class _Writer:
 
     graph: Graph
     relative_to: str = ""
+    child_keys: dict[str, str] = field(default_factory=dict)  # of that node's children, by their names
 
     def call(self, node: NodeDescriptor) -> str:
         if node.origin == "assembled":
@@ -93,6 +104,8 @@ class _Writer:
     def term(self, term: Term, depth: int) -> str:
         kind = type(term)
         if kind is NodePointer:
+            if term.target_id in self.child_keys:
+                return f"@.{self.child_keys[term.target_id]}"
             return self._pointer(term.target_id or "(root)")
         if kind is ParamPointer:
             return self._pointer(f"{term.target_id}.{term.param_name}".removeprefix("."))

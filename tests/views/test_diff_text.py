@@ -233,3 +233,26 @@ def test_the_steps_of_an_optimizer_are_listed_once():
     optimizer.state[weight]["step"] += 1
     changed = [line for line in text([before], [optimizer]) if "1 differ" in line]
     assert len(changed) == 1 and "state.step" in changed[0]
+
+
+def test_a_stateless_module_that_is_shared_otherwise_takes_one_line():
+    def model(*activations):
+        return nn.Sequential(*map(nn.Sequential, activations))
+
+    relu = nn.ReLU()
+    result = graphser.diff(model(relu, relu), model(nn.ReLU(), nn.ReLU()))
+    assert result.lines()[1:] == [
+        "+ 1.0: ReLU()",
+        "~ 1.0: an equal ReLU, shared with other modules than before",
+    ]
+    assert result.changed.keys() == {"1", "1.0"}
+    assert "~ 1.0: @0.0 -> @1.0" in graphser.diff(model(relu, relu), model(relu, nn.Tanh())).lines()
+
+
+def test_long_bytes_are_shown_by_their_length():
+    old = {"state": bytes(100), "tag": b"a"}
+    new = {"state": bytes(99) + b"x", "tag": b"b"}
+    assert graphser.diff(old, new).lines()[1:] == [
+        "~ state: 100 bytes -> 100 other bytes",
+        "~ tag: b'a' -> b'b'",
+    ]

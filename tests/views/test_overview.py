@@ -77,7 +77,7 @@ CHANGES = {
     "[float16]": lambda layer, other: layer.fc.half(),
     "[weight tied to @layers.3.fc.weight]": lambda layer, other: setattr(layer.fc, "weight", other.fc.weight),
     "[mask shares memory with @layers.3.mask]": lambda layer, other: setattr(layer, "mask", other.mask),
-    "drop: @layers.3.drop": lambda layer, other: setattr(layer, "drop", other.drop),
+    "drop: Dropout(p=0.1)  [shared]": lambda layer, other: setattr(layer, "drop", other.drop),
     "drop: Identity()": lambda layer, other: setattr(layer, "drop", nn.Identity()),
     "fc: Linear(4, 5)": lambda layer, other: setattr(layer, "fc", nn.Linear(4, 5)),
     "[batchnorm const]": lambda layer, other: graphser.apply(layer, batchnorm="const"),
@@ -127,7 +127,7 @@ def test_a_repeating_pattern_and_a_repeated_module(inspect):
         "├── 0, 2, …, 58: 30 × Linear(2, 2)  6 parameters each",
         "├── 1, 3, …, 59: 30 × ReLU()",
         "├── 60: Tanh()",
-        "└── 61..63: 3 × @60",
+        "└── 61..63: 3 × Tanh()  [shared]",
     ]
 
 
@@ -214,3 +214,28 @@ def test_the_keys_of_a_state_dict_are_folded(inspect, save):
 def test_the_bytes_of_another_tools_checkpoint(inspect):
     output = inspect({"model": {"weight": torch.zeros(500)}, "data": torch.zeros(5000)}, save=torch.save)
     assert rows(output, "Bytes of tensors") == {"data": "20.0 kB", "model": "2.0 kB"}
+
+
+def test_a_shared_module_is_named_only_if_it_has_state(inspect):
+    layer = nn.Linear(2, 2)
+    relu = nn.ReLU()
+    model = nn.Sequential(layer, relu, nn.Sequential(relu, layer))
+    assert inspect(model).splitlines()[3:6] == [
+        "└── 2: Sequential(@.0, @.1)",
+        "    ├── 0: ReLU()  [shared]",
+        "    └── 1: @0",
+    ]
+    assert "├── 0: @1\n" in inspect(model, "--all")
+
+
+def test_the_integers_of_a_list_share_a_line(tmp_path, capsys):
+    path = tmp_path / "old.pt"
+    torch.save({"w": torch.ones(1), "params": list(range(10, 20)), "mixed": [1, 2, "3"]}, path)
+    main(["inspect", str(path)])
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[1:5] == [
+        "params.{0..9}: 10, 11, 12, 13, 14, …, 19",
+        "mixed.0: 1",
+        "mixed.1: 2",
+        "mixed.2: '3'",
+    ]

@@ -9,7 +9,7 @@ from graphser.graph import Graph
 from graphser.graph.graph import tensor_info
 from graphser.libraries.torch.optim import PINNED_ATTRIBUTE
 from graphser.views import summary
-from graphser.views.changes import Change, Comparison, Finding
+from graphser.views.changes import SAME_CALL, Change, Comparison, Finding
 from graphser.views.difference.folding import Line, fold
 from graphser.views.difference.hyperparameters import hyperparameter_lines
 from graphser.views.difference.wrappers import Unwrapped, Wrapping
@@ -82,7 +82,7 @@ def text_of_weights(changes: list[Finding], compared: set[str], equal_tensors: i
 
 
 def _without_bookkeeping(findings: Findings) -> Findings:
-    """Give a batch norm's mode as one change, and leave out a list that only repeats an optimizer's steps."""
+    """Give a batch norm's mode as one change, and leave out what only repeats another change."""
     old = findings.comparison.old
     new = findings.comparison.new
     by_node = {}
@@ -93,8 +93,13 @@ def _without_bookkeeping(findings: Findings) -> Findings:
             change = Change(old_mode, new_mode)
             found = [each for each in found if not _is_part_of_mode(each)]
             found.append(Finding(f"{name} (batchnorm)", change, str(change)))
-        by_node[name] = [each for each in found if not each.path.endswith(PINNED_ATTRIBUTE)]
+        by_node[name] = [each for each in found if not _only_repeats(each)]
     return findings._replace(by_node=by_node)
+
+
+def _only_repeats(finding: Finding) -> bool:
+    """An optimizer's list of pinned parameters follows from its steps, and a call from its children."""
+    return finding.path.endswith(PINNED_ATTRIBUTE) or finding.gist == SAME_CALL
 
 
 def _is_part_of_mode(finding: Finding) -> bool:
