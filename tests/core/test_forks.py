@@ -12,6 +12,7 @@ from torch import nn
 
 import graphser
 from graphser._core import Undo, cached_property, save_in_order, undo
+from graphser._core.storage import save_order
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork"),
@@ -31,6 +32,14 @@ class Pauses(nn.Module):
         return -x
 
 
+class PausesIfAsked(nn.Module):
+    def __init__(self, pauses=False):
+        super().__init__()
+        self.pauses = pauses
+        if pauses:
+            PAUSE()
+
+
 class Lazy:
     def __init__(self, compute):
         self.compute = compute
@@ -43,6 +52,13 @@ class Lazy:
 def records(path):
     with graphser.GraphManager():
         PAUSE()
+
+
+def loads(path):
+    """Under an override, a load records the constructors that it runs."""
+    with graphser.GraphManager():
+        model = PausesIfAsked()
+    graphser.loads(graphser.dumps(model), trust=PausesIfAsked, override={"": {"pauses": True}})
 
 
 def holds_every_lock(path):
@@ -58,6 +74,7 @@ WORK = {
     "traces": lambda path: graphser.trace(Pauses(), (X,)),
     "computes_a_property": lambda path: Lazy(PAUSE).value,
     "records": records,
+    "loads": loads,
     "holds_every_lock": holds_every_lock,
 }
 
@@ -87,7 +104,8 @@ def test_the_child_is_healthy(work, tmp_path, monkeypatch):
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(60)  # ends a child that hangs
-            os._exit(0 if switches() == before and use_graphser(path) else 1)
+            has_no_writes = not save_order._last_write
+            os._exit(0 if has_no_writes and switches() == before and use_graphser(path) else 1)
         finally:
             os._exit(2)
     forked.set()

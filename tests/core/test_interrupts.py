@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import warnings
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from interrupts import assert_no_interrupt_leaves_a_mark, process_state, run_int
 from torch import nn
 
 import graphser
-from graphser._core import Budget, Undo, interruptible, save_in_order, wait_for_saves
+from graphser._core import Budget, Undo, interruptible, save_in_order, undo, wait_for_saves
 
 X = torch.linspace(-1, 1, 8).view(4, 2)
 UNDO = ("_core/undo.py", "_core/torch_switches.py", "contextlib.py")
@@ -45,6 +46,16 @@ def test_the_mechanism_at_every_line():
 
     assert_no_interrupt_leaves_a_mark(patch, (*UNDO, *TORCH, "test_interrupts.py"), every=True)
     assert names == {"kept": 1}
+    assert undo._thread.blocks == []
+
+
+def test_the_filters_of_warnings_at_every_line():
+    @interruptible
+    def silence():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+
+    assert_no_interrupt_leaves_a_mark(silence, ("warnings.py",), every=True)
 
 
 def test_a_step_that_fails_does_not_stop_the_others():
@@ -52,9 +63,9 @@ def test_a_step_that_fails_does_not_stop_the_others():
 
     @interruptible
     def patch():
-        with Undo() as undo:
-            undo.patch(names, "added", 1)
-            undo.add(divmod, 1, 0)
+        with Undo() as block:
+            block.patch(names, "added", 1)
+            block.add(divmod, 1, 0)
 
     with pytest.raises(ZeroDivisionError):
         patch()
@@ -98,6 +109,7 @@ def test_predict():
     assert_no_interrupt_leaves_a_mark(
         lambda: graphser.predict(model, X.numpy(), output="labels", seed=1), files, model
     )
+    assert all(module.training for module in model.modules())
 
 
 def test_recording():

@@ -5,6 +5,7 @@ import gc
 import io
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -72,9 +73,18 @@ def test_threads_that_share_a_path_always_read_a_whole_model(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+class SlowStream(io.BytesIO):
+    """Lets the other threads run between a seek and the read that follows it."""
+
+    def seek(self, *args):
+        position = super().seek(*args)
+        time.sleep(0.01)
+        return position
+
+
 def test_threads_may_share_a_graph():
     model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(20)])
-    graph = graphser.inspect(io.BytesIO(graphser.dumps(model)))
+    graph = graphser.inspect(SlowStream(graphser.dumps(model)))
     for loaded in together(lambda number: graphser.load(graph)):
         assert_same(loaded, model)
 
@@ -94,6 +104,8 @@ def test_a_thread_that_works_during_a_load_keeps_its_random_numbers_and_its_trus
 
     def meanwhile(number):
         built.append(nn.Linear(100, 100))
+        if len(built) > 1:  # the load below was trusted, and would start thread after thread
+            return
         with pytest.raises(graphser.UntrustedError):
             graphser.loads(data)
 

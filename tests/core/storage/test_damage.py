@@ -128,6 +128,7 @@ WRONG = {
     "gzip": (lambda: gzip.compress(DATA), "gzip. Unpack"),
     "bzip2": (lambda: bz2.compress(DATA), "bzip2. Unpack"),
     "xz": (lambda: lzma.compress(DATA), "xz. Unpack"),
+    "zstd": (lambda: bytes.fromhex("28b52ffd2000010000"), "zstd. Unpack"),  # an empty frame
     "newer": (from_the_future, "format version 3.*upgrade graphser"),
     "text": (lambda: b"weight,bias\n1,2\n", "not a graphser file"),
 }

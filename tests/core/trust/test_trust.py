@@ -18,10 +18,13 @@ from torch.nn.utils import prune
 
 import graphser
 from graphser import FormatError, GraphserError, UntrustedError, cli
+from graphser._core.restore.audit import audit
+from graphser._core.trust.resolver import Resolver
 from graphser.graph import Name
 
 SOURCE = """
 import enum, os, pathlib, torch
+from pickle import dumps
 from shutil import which
 from subprocess import Popen
 
@@ -181,6 +184,12 @@ def test_what_a_trusted_package_only_imports_is_refused_before_any_call(stranger
     assert stranger.events() == ["imported"]
 
 
+def test_the_audit_finds_that_out_without_the_later_steps_of_a_load(stranger):
+    graph = graphser.inspect(io.BytesIO(Craft().file(Name("stranger", "which"))))
+    with pytest.raises(UntrustedError, match="only imports"):
+        audit(graph, {"trust": "stranger"})
+
+
 @pytest.mark.parametrize(
     "name", ["stranger:os", "stranger:os.getcwd", "stranger.os:getcwd", "stranger:Net.train"]
 )
@@ -197,6 +206,23 @@ def test_a_file_cannot_obtain_a_dunder(stranger, name):
     assert stranger.events() == []
 
 
+def test_a_dunder_is_refused_before_another_name_is_imported(stranger):
+    data = Craft().file((named("stranger:Net"), named("stranger:__doc__")))
+    stranger.forget()
+    with pytest.raises(UntrustedError, match="dunder"):
+        graphser.loads(data, trust="stranger")
+    assert stranger.events() == []
+
+
+def test_a_lambda_cannot_have_a_dunder_module_imported(stranger):
+    c = Craft()
+    root = c.value("inner", named("stranger.__doc__:<lambda>"), "hash", (), None, None, None, ())
+    stranger.forget()
+    with pytest.raises(UntrustedError, match="dunder module"):
+        graphser.loads(c.file(root), trust="stranger")
+    assert stranger.events() == []
+
+
 NEVER = "_pickle:loads pickle:Unpickler marshal:loads builtins:eval builtins:exec builtins:compile"
 
 
@@ -206,11 +232,31 @@ def test_no_trust_lets_a_file_unpickle_or_run_text(name):
         graphser.loads(Craft().file(named(name)), trust=name.partition(":")[0])
 
 
+def test_nor_under_the_name_by_which_a_trusted_package_imports_it(stranger):
+    with pytest.raises(UntrustedError, match="_pickle.dumps"):
+        graphser.loads(Craft().file(named("stranger:dumps")), trust=["stranger", "_pickle"])
+
+
 def test_the_default_table_is_no_prefix_and_few_of_its_names_may_be_called():
     c = Craft()
     for root in (named("torch.nn.modules.linear:Linear.reset_parameters"), c.call(sum, (1, 2))):
         with pytest.raises(UntrustedError):
             graphser.loads(c.file(root))
+
+
+def test_a_call_that_the_table_does_not_allow_is_refused_before_any_import(stranger):
+    c = Craft()
+    data = c.file((named(stranger.module.function), c.call(sum, (1, 2))))
+    stranger.forget()
+    with pytest.raises(UntrustedError, match="builtins.sum"):
+        graphser.loads(data, trust="stranger")
+    assert stranger.events() == []
+
+
+def test_such_a_call_is_refused_even_if_the_audit_has_missed_it():
+    assert Resolver().resolve(named(sum)) is sum
+    with pytest.raises(UntrustedError, match="builtins.sum"):
+        Resolver().resolve_callable(named(sum))
 
 
 def test_what_the_default_table_calls_gets_no_function_to_call():
@@ -248,6 +294,32 @@ def test_a_file_cannot_set_a_dunder(way):
     c = Craft()
     with pytest.raises(FormatError, match="dunder|never allowed|not a tensor"):
         graphser.loads(c.file(SETTERS[way](c)))
+
+
+class TakesAnyState:
+    def __setstate__(self, state):
+        vars(self).update(state)
+
+
+class ItemsAreAttributes(dict):
+    pass
+
+
+def test_nor_through_the_setstate_of_a_trusted_class():
+    c = Craft()
+    root = c.object(TakesAnyState, c.dict(__doc__="text"))
+    with pytest.raises(FormatError, match="'__doc__', which is never allowed"):
+        graphser.loads(c.file(root), trust=TakesAnyState)
+
+
+def test_nor_as_an_item_of_a_dict_that_is_its_own_state():
+    options = ItemsAreAttributes(note="text")
+    options.__dict__ = options
+    c = Craft(options)
+    assert graphser.loads(c.file(), trust=ItemsAreAttributes).note == "text"
+    replace_text(c.graph, "note", "__doc__")
+    with pytest.raises(FormatError, match="'__doc__', which is never allowed"):
+        graphser.loads(c.file(), trust=ItemsAreAttributes)
 
 
 @pytest.mark.parametrize("label", [("doc", 1), ("dict", "text")])
@@ -361,3 +433,11 @@ def test_nor_do_they_through_errors_and_warnings(stranger):
     with warnings.catch_warnings(record=True, action="always") as issued:
         graphser.loads(c.file(c.node(gpytorch.means.ZeroMean, origin="assembled")))
     assert "[2J" in str(issued[0].message) and is_clean(str(issued[0].message))
+
+
+def test_nor_through_what_another_library_warns_of_during_a_command(monkeypatch, capsys):
+    monkeypatch.setattr("graphser.cli.commands.verify.run", lambda args: warnings.warn(NOISE, stacklevel=1))
+    with warnings.catch_warnings(action="always"):
+        cli.main(["verify", "model.gser"])
+    output = capsys.readouterr().err
+    assert "[2J" in output and is_clean(output)
