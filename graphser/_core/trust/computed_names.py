@@ -1,7 +1,8 @@
 """Finds the names of the default table with which a file could get or set an attribute of its choice.
 
-The libraries' checks cover the strings that a file stores. But a partial, a hook or a `Network` can also
-compute one while the model runs. So a few names need trust where they would allow that, and nowhere else.
+`checks.py` covers the attribute names that a file stores. But a partial, a hook or a `Network` can also
+compute one while the model runs, and no check sees that. So the few classes and functions that would use
+such a string as an attribute need trust, in the files where they could be given one.
 """
 
 from collections.abc import Iterator, Set
@@ -11,7 +12,8 @@ from graphser.graph.entries import OBJECT_KINDS
 from graphser.graph.terms import references
 
 _PARAMETER_DICT = "torch.nn.modules.container.ParameterDict"
-# A stored instance is checked. The class itself, held as a value, could be called with any names.
+# Their constructors take attribute names. A stored instance is checked, but a file that holds the class
+# itself as a value could call it later, with any names.
 CLASSES_THAT_TAKE_NAMES = frozenset(
     {
         _PARAMETER_DICT,
@@ -21,20 +23,25 @@ CLASSES_THAT_TAKE_NAMES = frozenset(
         "torch.nn.utils.weight_norm.WeightNorm",
     }
 )
-_UPDATE = "_operator.ior"
+_IN_PLACE_OR = "_operator.ior"  # `a |= b`, which updates a mapping
 # These hand one mapping's keys to another, and a `ParameterDict` takes each key for an attribute.
-_PASSERS_OF_KEYS = frozenset({_UPDATE, "_operator.or_", "collections.ChainMap"})
+_MERGES_OF_MAPPINGS = frozenset({_IN_PLACE_OR, "_operator.or_", "collections.ChainMap"})
 
 
 def names_that_reach_attributes(graph: Graph, names: Set[str]) -> set[str]:
-    """Return those of the names that need trust in this graph, although the default table lists them."""
+    """Return the classes and functions that need trust in this graph, although the default table lists them.
+
+    `names` are the dotted names that a load of the graph is going to use.
+    """
     found: set[str] = set()
     if classes := CLASSES_THAT_TAKE_NAMES & names:
         found |= classes.intersection(_names_held_as_values(graph))
     if _PARAMETER_DICT in names:
-        found |= _PASSERS_OF_KEYS & names
-    if _UPDATE in names and any(node.shared_tables for node in graph.nodes.values()):
-        found.add(_UPDATE)  # it could add a member to such a table, under a name that nobody has checked
+        found |= _MERGES_OF_MAPPINGS & names
+    # A shared table is a module's `_parameters`, `_buffers` or `_modules` that is also held as a value.
+    # An update could add a member to it, under a name that nobody has checked.
+    if _IN_PLACE_OR in names and any(node.shared_tables for node in graph.nodes.values()):
+        found.add(_IN_PLACE_OR)
     return found
 
 
@@ -44,5 +51,8 @@ def _names_held_as_values(graph: Graph) -> Iterator[Name]:
     for node in graph.nodes.values():
         terms += node.args, node.kwargs, node.defaults, node.state_terms()
     for entry in graph.values:
-        terms.append(entry[2:] if entry[0] in OBJECT_KINDS else entry)
+        kind, *fields = entry
+        if kind in OBJECT_KINDS:
+            fields = fields[1:]  # without the class or function that builds the object
+        terms += fields
     return (term for term in references(terms) if type(term) is Name)
