@@ -1,15 +1,22 @@
 """Finds the models in a loaded file that a rewrite works on, and who else would notice a change to them."""
 
+import gc
+import types
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.optim import Optimizer
 
-from graphser._core import RECORDING, TABLES, modules_in
+from graphser._core import RECORDING, TABLES, join_path, modules_in, objects_in
 from graphser.errors import RestoreError, suggest
 from graphser.network.example_runs import as_arguments
 from graphser.transforms.patterns import Index, lies_in
+
+_MEMBERS = nn.Module, nn.Parameter
+_NOT_ENTERED = type, types.ModuleType, Optimizer  # the last is kept in step with a rewrite
 
 
 class Target(NamedTuple):
@@ -57,7 +64,8 @@ def _outermost_modules(index: Index) -> dict[str, nn.Module]:
 def holders_outside(index: Index, targets: list[Target]) -> dict[int, list[str]]:
     """Return who would see a change to a module or parameter, by its id, apart from the targets.
 
-    These are names outside the targets: further names of the thing itself, and of modules that refer to it.
+    These are names outside the targets: further names of the thing itself, and the names of the modules and
+    of the checkpoint's entries that refer to it in any way.
     """
     target_ids = {id(target.model) for target in targets}
     target_names = [name for name, member in index.named.items() if id(member) in target_ids]
@@ -68,6 +76,52 @@ def holders_outside(index: Index, targets: list[Target]) -> dict[int, list[str]]
         holders[id(member)].append(name)
         if isinstance(member, nn.Module):
             attributes = [value for key, value in vars(member).items() if key not in (*TABLES, RECORDING)]
-            for module in (*member.children(), *modules_in(attributes)):
-                holders[id(module)].append(name)
+            for held in (*member.children(), *_with_descendants(_members_reached(attributes))):
+                holders[id(held)].append(name)
+
+    for name, helpers in _helpers_by_entry(index).items():
+        for member in _members_reached(helpers):
+            within = _with_descendants([member])
+            if target_ids.isdisjoint(map(id, within)):  # a helper of a whole target is meant to follow it
+                for held in within:
+                    holders[id(held)].append(name)
     return dict(holders)
+
+
+def _helpers_by_entry(index: Index) -> dict[str, list[Any]]:
+    """Return what each entry of a checkpoint holds beside modules and parameters, such as a bound method."""
+    root = index.root
+    if not isinstance(root, dict | list | tuple):
+        return {}
+    entries = root.items() if isinstance(root, dict) else enumerate(root)
+    return {
+        join_path(index.prefix, key): [each for each in objects_in(entry) if not isinstance(each, _MEMBERS)]
+        for key, entry in entries
+    }
+
+
+def _members_reached(values: list[Any]) -> list[nn.Module | nn.Parameter]:
+    """List the modules and parameters that values lead to: by objects, methods, partials or closures."""
+    members = []
+    seen = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, _MEMBERS):
+            members.append(value)
+        elif isinstance(value, types.FunctionType):  # its globals are no part of the file
+            pending += filter(
+                None, [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+            )
+        elif type(value) is weakref.ref:
+            pending.append(value())
+        elif not isinstance(value, _NOT_ENTERED):
+            pending += gc.get_referents(value)
+    return members
+
+
+def _with_descendants(members: list[nn.Module | nn.Parameter]) -> list[Any]:
+    return [*members, *modules_in(members)]

@@ -51,6 +51,7 @@ class Index:
     """
 
     def __init__(self, root: Any, tops: dict[str, Any], prefix: str = "") -> None:
+        self.root = root
         self.prefix = prefix
         self.named: dict[str, Any] = {}
         self.modules: dict[str, nn.Module] = {}

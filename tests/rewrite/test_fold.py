@@ -1,5 +1,9 @@
 """Folded models against the models that they came from."""
 
+import functools
+import types
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,8 +11,7 @@ import zoo
 from torch import nn
 
 import graphser
-from graphser._changes import apply_changes
-from graphser._core import Restored
+from graphser._changes import apply_changes, as_restored
 from graphser.cli import main
 
 
@@ -81,7 +84,7 @@ def test_what_must_not_fold_becomes_const(function, edit, reason):
         edit(model)
     expected = settled(model, x)(x)
     with pytest.warns(UserWarning, match=f"bn: .*{reason}") as caught:
-        apply_changes(Restored(model, {"": model}, "", {}), {"batchnorm": "fold", "example_inputs": (x,)})
+        apply_changes(as_restored(model), {"batchnorm": "fold", "example_inputs": (x,)})
     assert len(caught) == 1 and not model.bn.weight.requires_grad
     torch.testing.assert_close(model(x), expected, rtol=0, atol=0)
 
@@ -103,11 +106,41 @@ def in_a_list(layer):
     return other
 
 
-@pytest.mark.parametrize(
-    "share",
-    [lambda stem: nn.Sequential(stem, nn.Tanh()), in_a_list, lambda stem: stem, lambda stem: stem.weight],
-    ids=["child", "list", "itself", "weight"],
-)
+def holding(value):
+    other = nn.Identity()
+    other.value = value
+    return other
+
+
+def closure_over(value):
+    return lambda x: value(x)
+
+
+WAYS_TO_SHARE = {
+    "child": lambda stem: nn.Sequential(stem, nn.Tanh()),
+    "list": in_a_list,
+    "itself": lambda stem: stem,
+    "weight": lambda stem: stem.weight,
+    "method": lambda stem: holding(stem.forward),
+    "partial": lambda stem: holding(functools.partial(nn.functional.linear, weight=stem.weight)),
+    "closure": lambda stem: holding(closure_over(stem)),
+    "object": lambda stem: holding(types.SimpleNamespace(layer=stem)),
+    "weak reference": lambda stem: holding(weakref.ref(stem)),
+    "method as an entry": lambda stem: [stem.forward],
+}
+
+
+def test_helpers_of_the_whole_model_do_not_prevent_folding():
+    x = torch.randn(4, 4)
+    model = settled(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), x)
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.Adam(model.parameters()), 1)
+    saved = {"model": model, "scheduler": scheduler, "predict": model.forward}
+    folded = graphser.rebuild(saved, batchnorm="fold", example_inputs=(x,))
+    assert not norms(folded["model"])
+    torch.testing.assert_close(folded["predict"](x), model(x))
+
+
+@pytest.mark.parametrize("share", WAYS_TO_SHARE.values(), ids=WAYS_TO_SHARE)
 def test_a_layer_that_the_rest_of_the_file_shares_is_not_folded(share):
     x = torch.randn(4, 4)
     model = settled(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.BatchNorm1d(4)), x)
@@ -136,7 +169,7 @@ def test_a_change_of_output_is_an_error():
     model = settled(Pair(lambda m, x: m.bn(m.fc(x)) + (m.fc.weight.tolist()[0][0] * 100)), 10 * x)
 
     with pytest.raises(graphser.RestoreError, match="After folding"):
-        apply_changes(Restored(model, {"": model}, "", {}), {"batchnorm": "fold", "example_inputs": (x,)})
+        apply_changes(as_restored(model), {"batchnorm": "fold", "example_inputs": (x,)})
 
 
 @pytest.mark.parametrize(
