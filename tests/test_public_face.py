@@ -8,6 +8,7 @@ import threading
 import typing
 
 import pytest
+import torch
 import zoo
 from torch import nn
 
@@ -96,6 +97,13 @@ def test_the_core_exports_what_it_tells_type_checkers():
     assert declared == {name: f"graphser._core.{home}" for name, home in _core._HOME_OF.items()}
 
 
+def nested(depth):
+    model = nn.ReLU()
+    for _ in range(depth):
+        model = nn.Sequential(model)
+    return model
+
+
 @pytest.mark.parametrize(
     ("call", "kind"),
     [
@@ -104,6 +112,8 @@ def test_the_core_exports_what_it_tells_type_checkers():
         (lambda: graphser.state_dict("x" * 5000), graphser.FormatError),
         (lambda: graphser.Repository("x" * 5000), graphser.FormatError),
         (lambda: graphser.Checkpoints("a\0b"), ValueError),
+        (lambda: graphser.plot(nn.ReLU(), "a\0.svg"), ValueError),
+        (lambda: graphser.trace(nested(2000), (torch.ones(1),)), RecursionError),
         (lambda: graphser.Checkpoints(None), TypeError),
         (lambda: graphser.GraphManager()["fc"], KeyError),
         (lambda: graphser.GraphManager()[0], IndexError),

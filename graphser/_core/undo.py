@@ -36,6 +36,10 @@ class Undo:
 
     If an interrupt breaks that off, the block around it finishes the work.
 
+        with Undo() as undo:
+            undo.add(gc.enable)  # first the way back
+            gc.disable()  # then the change
+
     Args:
         process_wide: Whether other threads see the changes. A forked child then takes them back too, since
             the thread that would have done so does not exist there.
@@ -53,7 +57,7 @@ class Undo:
 
     def __exit__(self, *exception: object) -> None:
         blocks = _thread.blocks
-        while self in blocks:
+        while self in blocks:  # any block above this one is an inner one that an interrupt broke off
             blocks[-1].take_back()
             blocks.pop()
 
@@ -72,12 +76,13 @@ class Undo:
 
         Then all `TorchSwitches` are put back. The mode's own `__exit__` would fail after some interrupts.
         """
-        self.add(_note_torch_switches())
+        restore_torch = _note_torch_switches()
+        self.add(restore_torch)
         mode.__enter__()
 
     def hold(self, lock: Any) -> None:
         """Hold a lock from `fork_safe_lock` until the block ends, unless this thread holds it already."""
-        if not lock._is_owned():
+        if not lock._is_owned():  # private, but the only way to ask an RLock; `Condition` uses it too
             self.add(_release, lock)
             lock.acquire()
 
@@ -94,6 +99,7 @@ class Undo:
 
 
 def _put(owner: Any, name: str, value: Any) -> None:
+    """Set an attribute of a class or an item of a dict, or delete it if the value is `_ABSENT`."""
     if not isinstance(owner, type):
         if value is _ABSENT:
             owner.pop(name, None)
@@ -126,11 +132,11 @@ def interruptible(function: Callable[P, T]) -> Callable[P, T]:
             with outermost:
                 return function(*args, **kwargs)
         except BaseException as error:
-            if not isinstance(error, Exception):
+            if not isinstance(error, Exception):  # an interrupt; after an error, each `with` has ended
                 # A context manager that was broken off ends when it is freed, which must not be later.
                 traceback.clear_frames(error.__traceback__)
                 warnings.filters = filters
-            outermost.__exit__()
+            outermost.__exit__()  # again, since the interrupt may have fallen within the first time
             restore_torch()
             raise
 
@@ -138,6 +144,7 @@ def interruptible(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _note_torch_switches() -> Callable[[], None]:
+    """Return a function that puts torch's switches back as they are now."""
     if "torch" not in sys.modules:  # reading a header does without it
         return lambda: None
     from graphser._core.torch_switches import TorchSwitches
@@ -160,7 +167,7 @@ def in_forked_child(function: Callable[[], object]) -> None:
 
 def _clean_up_for_other_threads() -> None:
     for lock in _locks:
-        lock._at_fork_reinit()
+        lock._at_fork_reinit()  # as `logging` does: only its owner could release it
     for block in reversed(list(_process_wide)):
         if block not in _thread.blocks:
             block.take_back()

@@ -21,8 +21,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx, nn
+from torch.fx.proxy import TraceError
 
 from graphser._core import Undo, fork_safe_lock, interruptible, signature_of, undoing_member_changes
+from graphser._recursion import explains_recursion_error
 from graphser._terminal import warn
 from graphser.errors import GraphserError, InvalidValueError
 from graphser.network import leaves
@@ -43,6 +45,7 @@ _patching = fork_safe_lock()  # Two threads that patch torch at once would resto
 
 
 @interruptible
+@explains_recursion_error
 def trace(
     model: nn.Module, example_inputs: torch.Tensor | tuple[Any, ...] | list[Any] | None = None
 ) -> Network:
@@ -257,7 +260,8 @@ class _Tracer:
             return recorder.record(self._arguments, in_training)
         except Exception as error:
             where = _describe_place(recorder.running[-1], error)
-            raise _refusal(self._model, str(error).rstrip("."), where) from error
+            cause = str(error) if isinstance(error, TraceError) else f"{type(error).__name__}: {error}"
+            raise _refusal(self._model, cause.rstrip("."), where) from error
 
 
 def _mixed_modes(flag_paths: list[str]) -> Iterator[set[str]]:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from graphser._core import Undo, interruptible
+from graphser._recursion import explains_recursion_error
 from graphser._terminal import progress
 from graphser.errors import GraphserError, suggest
 from graphser.prediction import gaussian_processes
@@ -24,7 +25,7 @@ from graphser.prediction.classification import Classifier
 from graphser.prediction.gaussian_processes import Prediction
 from graphser.prediction.inputs import Batcher, Input
 from graphser.prediction.labels import Labels, decode_labels
-from graphser.prediction.running import eval_mode, explains_recursion_error, require_count, require_module
+from graphser.prediction.running import eval_mode, require_count, require_module
 
 _CLASS_OUTPUTS = ("probabilities", "labels")
 _JOINT_OUTPUTS = ("samples", "covariance")

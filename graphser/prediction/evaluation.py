@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from graphser._core import interruptible
+from graphser._recursion import explains_recursion_error
 from graphser._terminal import progress
 from graphser.errors import GraphserError
 from graphser.prediction import gaussian_processes
@@ -21,7 +22,7 @@ from graphser.prediction.arrays import as_array, to_tensor
 from graphser.prediction.caches import refresh_gp_caches
 from graphser.prediction.gaussian_processes import NotAGaussianProcess, Prediction
 from graphser.prediction.inputs import Batcher, Input
-from graphser.prediction.running import eval_mode, explains_recursion_error, require_count, require_module
+from graphser.prediction.running import eval_mode, require_count, require_module
 
 Loss = Callable[[Any, Tensor], Tensor | float]
 """Takes what the model returns for a batch, and that batch's targets."""

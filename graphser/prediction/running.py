@@ -3,22 +3,14 @@
 import contextlib
 import functools
 import numbers
-import sys
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from graphser._core import Undo, rules_for
 from graphser.errors import GraphserError
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-class _TooDeep(GraphserError, RecursionError):
-    """torch cannot walk or run a model within Python's recursion limit."""
 
 
 class _Mode(NamedTuple):
@@ -36,26 +28,6 @@ def require_module(model: object, caller: str) -> None:
 def require_count(name: str, count: Any) -> None:
     if not isinstance(count, numbers.Integral) or count < 1:
         raise GraphserError(f"{name} must be a whole number of at least 1, not {count!r}.")
-
-
-def explains_recursion_error(function: Callable[P, T]) -> Callable[P, T]:
-    """Make a function that runs a model name the remedy if it meets Python's recursion limit.
-
-    A model of any depth can be saved and loaded, but torch's `forward`, `eval` and `modules` all recurse.
-    """
-
-    @functools.wraps(function)
-    def explaining(*args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            return function(*args, **kwargs)
-        except RecursionError as error:
-            raise _TooDeep(
-                "The model is nested too deeply to run within Python's recursion limit of "
-                f"{sys.getrecursionlimit()}, or calls itself without end. Nest its modules less deeply, or "
-                "raise the limit with sys.setrecursionlimit."
-            ) from error
-
-    return explaining
 
 
 @contextlib.contextmanager

@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
-from graphser._core import Location, replacing_file
-from graphser.errors import GraphserError
+from graphser._core import Location, replacing_file, require_valid_path
+from graphser.errors import GraphserError, InvalidValueError
 from graphser.graph import Graph
 from graphser.views.reading import graph_and_modules
 
@@ -91,6 +91,7 @@ def plot(model_or_file: ModelOrFile, path: str | os.PathLike[str] | None = None)
 
 
 def _write(data: bytes, path: str | os.PathLike[str]) -> None:
+    require_valid_path(path, InvalidValueError)
     try:
         with replacing_file(os.path.expanduser(path), durable=False) as file:
             file.write(data)
