@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from graphser.rules import on_load, on_save, replace_pickling, unwraps
+from graphser.rules import incidental, on_load, on_save, replace_pickling, unwraps
 
 _OF_THE_RUN = "_trainer", "_fabric", "_device_mesh", "_current_fx_name", "_metric_attributes", "_compiler_ctx"
 _REDIRECTED = "forward", "training_step", "validation_step", "test_step", "predict_step"
@@ -12,7 +12,7 @@ def state_rules(module_class: type, fabric_wrapper: type) -> None:
     replace_pickling(module_class)
     on_save(module_class)(leave_out_the_run)
     on_save(module_class)(leave_out_implied_dtype)
-    on_load(module_class)(imply_dtype)
+    on_load(module_class)(incidental(imply_dtype))  # a script sets the dtype itself
     unwraps(fabric_wrapper)(lambda wrapper: wrapper.module)
 
 

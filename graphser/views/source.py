@@ -1,18 +1,25 @@
 """Writes a model as source code: `to_python`. The `code` package has the algorithm."""
 
+import contextlib
 import warnings
+from typing import NamedTuple
 
 import torch
 
 from graphser._core import NEVER, TensorWrites, interruptible, recording_paused
+from graphser._terminal import warn
 from graphser.errors import GraphserError
 from graphser.graph import Graph, Name
 from graphser.graph.parts import reachable
 from graphser.views.code.dry_run import DryRun, SpoiltByConstructor
-from graphser.views.code.tensors import refuse_overlaps
 from graphser.views.code.writer import Writer
 from graphser.views.plotting import ModelOrFile
 from graphser.views.reading import graph_of
+
+
+class _Draft(NamedTuple):
+    source: str
+    made_by_chance: set[Name]  # the classes whose constructors it calls, although they make random choices
 
 
 @interruptible
@@ -44,25 +51,41 @@ def to_python(model_or_file: ModelOrFile) -> str:
         raise GraphserError(
             f"The model names {', '.join(evaluators)}, which would run text as code. Remove that."
         )
-    refuse_overlaps(graph, part.nodes)
     try:
         with recording_paused(), torch.inference_mode(False), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # those of the constructors that are tried out
-            return _write(graph)
+            draft = _write_without_chance(graph)
     except RecursionError as error:
         raise GraphserError(
             "The model is nested too deeply to be written as code. Write its parts."
         ) from error
+    if draft.made_by_chance:
+        warn(
+            f"The constructor of {', '.join(sorted(draft.made_by_chance))} makes random choices, so the "
+            "script may build another model. Pass those choices to it as arguments."
+        )
+    return draft.source
 
 
-def _write(graph: Graph) -> str:
-    """Write the script, and start again without any constructor that spoils the dry run."""
+def _write_without_chance(graph: Graph) -> _Draft:
+    """Write the script without the constructors that make random choices, if it can do without them."""
     avoided: set[Name] = set()
+    draft = _write(graph, avoided)
+    with contextlib.suppress(GraphserError):  # only such a constructor can make some member
+        while draft.made_by_chance:
+            avoided |= draft.made_by_chance
+            draft = _write(graph, avoided)
+    return draft
+
+
+def _write(graph: Graph, avoided: set[Name]) -> _Draft:
+    """Write the script. Add the class of a constructor that spoils the dry run to `avoided`, and go again."""
     while True:
         writes = TensorWrites()
         dry_run = DryRun(graph, writes)
         try:
-            return Writer(dry_run, avoided).write()
+            source = Writer(dry_run, avoided).write()
+            return _Draft(source, dry_run.made_by_chance)
         except SpoiltByConstructor as spoilt:
             avoided.add(spoilt.cls)
         finally:  # the constructors leave no tensor changed, and none that they have cached uninitialised

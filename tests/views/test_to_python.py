@@ -2,11 +2,14 @@
 
 import contextlib
 import io
+import random
+import subprocess
 import sys
 
 import catalogue_gpytorch
 import catalogue_torch
 import gpytorch
+import numpy as np
 import pytest
 import torch
 import zoo
@@ -353,3 +356,142 @@ def test_an_argument_that_holds_a_module_which_is_not_finished_yet():
     model = Wraps(shared)
     model.second = wrapper
     rebuilt(model.eval())
+
+
+def test_a_checkpoints_refusal_names_the_keys_to_choose_from():
+    model = nn.Linear(2, 2)
+    checkpoint = {"net": model, "ema": nn.ReLU(), "optimizer": torch.optim.SGD(model.parameters()), "step": 3}
+    with pytest.raises(graphser.GraphserError, match=r"These keys hold a module: net, ema\.$"):
+        graphser.to_python(stored(checkpoint))
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_script_from_a_process_with_another_default_dtype():
+    with default_dtype(torch.float64):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2).float())
+        model.table = torch.rand(2).float()
+        source = graphser.to_python(model)
+        rebuilt(model, source)
+    rebuilt(model, source)
+    assert torch.get_default_dtype() is torch.float32
+
+
+COINS = {
+    "python": lambda: random.random() < 0.5,
+    "numpy": lambda: int(np.random.randint(2)),
+    "torch": lambda: bool(torch.rand(()) < 0.5),
+    "in place": lambda: torch.empty(1).uniform_().round().item(),
+    "tensor": lambda: (torch.rand(1) < 0.5).float(),
+}
+
+
+class TossesACoin(nn.Module):
+    def __init__(self, coin, with_lambda=False):
+        super().__init__()
+        self.side = COINS[coin]()
+        self.function = (lambda x: x) if with_lambda else None
+
+
+@pytest.mark.parametrize("coin", COINS)
+def test_a_constructor_that_makes_random_choices(coin):
+    with graphser.GraphManager():
+        model = nn.ModuleList([TossesACoin(coin) for _ in range(50)])
+    rebuilt(model)
+
+
+def test_a_warning_if_a_random_constructor_cannot_be_avoided():
+    with graphser.GraphManager():
+        model = TossesACoin("python", with_lambda=True)
+    with pytest.warns(UserWarning, match="TossesACoin makes random choices"):
+        assert run(graphser.to_python(model)).function(3) == 3
+
+
+class Initialises(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(2, 2)
+        self.token = nn.Parameter(torch.randn(4))
+        for parameter in self.parameters():
+            nn.init.trunc_normal_(parameter)
+
+
+def test_random_weights_are_no_choice():
+    with graphser.GraphManager():
+        model = Initialises()
+    assert graphser.to_python(model).endswith("model = Initialises()\n")
+
+
+class Logs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.log = self.same_log = []
+        self.total = torch.zeros(2)
+        self.settings = Settings()
+
+
+@pytest.mark.parametrize("key", ["log", "total", "settings"])
+def test_equal_values_are_shared_as_they_were(key):
+    with graphser.GraphManager():
+        model = nn.Sequential(Logs(), Logs())
+    assert graphser.to_python(model).endswith("model = nn.Sequential(Logs(), Logs())\n")
+    setattr(model[1], key, getattr(model[0], key))
+    rebuilt(model)
+    model.append(Wraps(getattr(model[0], key)))  # which is written member by member
+    rebuilt(model)
+
+
+class NotesItsMode(nn.Module):
+    def train(self, mode=True):
+        self.was_switched = True
+        return super().train(mode)
+
+
+def test_what_setting_the_mode_adds_is_removed():
+    with graphser.GraphManager():
+        model = nn.Sequential(NotesItsMode()).eval()
+    del model[0].was_switched
+    rebuilt(model)
+
+
+def test_an_argument_that_became_a_parameter_is_not_written_out():
+    with graphser.GraphManager():
+        model = nn.Embedding.from_pretrained(zoo.data(200, 200))
+    rebuilt(model, graphser.to_python(stored(model)))
+
+
+def test_views_of_a_buffer_get_a_comment():
+    model = nn.BatchNorm1d(4)
+    model.first_means = model.running_mean[:2]
+    assert "# running_mean and first_means shared their memory" in graphser.to_python(model)
+
+
+def test_a_negative_zero_breaks_a_rule():
+    model = nn.Identity()
+    model.zeros = torch.zeros(50)
+    model.zeros[3] = -0.0
+    rebuilt(model)
+
+
+WITHOUT_LIGHTNING = """
+import sys, graphser
+print(graphser.to_python("model.gser"))
+assert "lightning_fabric" not in sys.modules
+"""
+
+
+def test_a_file_does_not_get_a_library_of_the_default_table_imported(tmp_path):
+    from lightning_fabric.utilities.data import AttributeDict
+
+    model = nn.Identity()
+    model.hparams = AttributeDict(width=3)
+    graphser.save(model, tmp_path / "model.gser")
+    source = subprocess.check_output([sys.executable, "-c", WITHOUT_LIGHTNING], cwd=tmp_path, text=True)
+    rebuilt(model, source)

@@ -13,10 +13,11 @@ what the script would have built so far. Comparing them with the saved nodes tel
 | `writer.py` | steps 1 and 2; start here |
 | `tensors.py`, `attributes.py`, `hooks.py` | step 3 |
 | `wiring.py` | a Network's `input`, `add`, `split` and `output` calls |
-| `libraries.py` | what is particular to transformers, PEFT and GPyTorch |
+| `libraries.py` | what is particular to transformers, PEFT, Lightning and GPyTorch |
 | `editor.py` | one statement about one module, written and carried out |
 | `expressions.py` | a stored value as an expression |
 | `dry_run.py` | the modules built so far, and their comparison with what was saved |
+| `chance.py` | whether a constructor makes random choices |
 | `stored.py` | questions about the graph |
 | `script.py`, `imports.py` | source as a tree, its layout, and its imports |
 | `errors.py` | refusals |

@@ -1,10 +1,14 @@
 """Writes the statements that set the modes and plain attributes of modules."""
 
+from collections import deque
 from collections.abc import Container
 from typing import Any
 
-from graphser._core import BLANK, descendants
-from graphser.graph import NodeDescriptor, NodePointer, Term, ValueRef
+import numpy as np
+from torch import Tensor, nn
+
+from graphser._core import BLANK, descendants, dtype_name
+from graphser.graph import NodeDescriptor, NodePointer, TensorRef, Term, ValueRef
 from graphser.graph.graph import owned, tensor_info, within
 from graphser.views.code import libraries
 from graphser.views.code.editor import ATTRIBUTES, ModuleEditor
@@ -14,6 +18,7 @@ from graphser.views.code.stored import branch, is_attribute_object, is_parameter
 from graphser.views.reading import mapping
 
 _WORTH_A_LOOP = 4  # statements
+_MUTABLE = list, dict, set, deque, bytearray, np.ndarray, Tensor
 
 
 def to_write(node: NodeDescriptor) -> dict[str, Term]:
@@ -75,7 +80,7 @@ def set_differing(editor: ModuleEditor, written: Container[str]) -> None:
             _restore_arguments(editor, term)
     made = editor.dry_run.attributes(editor.name)
     for key, term in saved.items():
-        if key in written or (key in made and editor.dry_run.matches(term, made[key])):
+        if key in written or (key in made and _keep(editor, key, term, made[key])):
             continue
         with writing(editor.name, key):
             if key == "_priors" and _are_priors(editor, term):
@@ -84,6 +89,30 @@ def set_differing(editor: ModuleEditor, written: Container[str]) -> None:
                 _set(editor, key, libraries.without_conditioning(editor.graph, term))
     if editor.name in editor.dry_run.blanks and libraries.is_transformers_model(editor.node):
         editor.script.add(call(editor.expressions.code(libraries.REGISTER_OUTPUTS), editor.code))
+    if libraries.has_implied_dtype(editor.node):
+        _set_implied_dtype(editor)
+
+
+def _set_implied_dtype(editor: ModuleEditor) -> None:
+    """Give a `LightningModule` the dtype of its first weight, as a load does."""
+    dtypes = [each.dtype for each in nn.Module.parameters(editor.module) if each.is_floating_point()]
+    if dtypes and editor.table(ATTRIBUTES).get("_dtype") != dtypes[0]:
+        editor.script.add(editor.code, "._dtype = ", editor.expressions.torch(dtype_name(dtypes[0])))
+
+
+def _keep(editor: ModuleEditor, key: str, term: Term, made: Any) -> bool:
+    """Keep a constructor's value if it is as it was saved, and is shared as that was. Tell whether it is."""
+    if not editor.dry_run.matches(term, made):
+        return False
+    # A rule may have made the value for the save, so only the module's own object can be shared.
+    is_mutable = isinstance(made, _MUTABLE) or is_attribute_object(editor.graph, term)
+    if not is_mutable or made is not editor.table(ATTRIBUTES).get(key):
+        return True
+    if not editor.dry_run.bind_attribute(term, made):
+        return False
+    if type(term) in (ValueRef, TensorRef):
+        editor.expressions.known.setdefault(key_of(term), editor.member(ATTRIBUTES, key))
+    return True
 
 
 def _set(editor: ModuleEditor, key: str, term: Term) -> None:

@@ -1,10 +1,12 @@
 """Builds what the script would have built so far, and compares that with what was saved.
 
-It imports and runs only the classes of a live model and those of the default table.
+It imports and runs only the classes of a live model and those of the default table, as far as the latter
+need no library but torch, NumPy and GPyTorch.
 """
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
@@ -32,12 +34,14 @@ from graphser._core import (
     stored_state,
 )
 from graphser.errors import FormatError, GraphserError, Unresolved
-from graphser.graph import Graph, Name, TensorRef, Term
+from graphser.graph import Graph, Name, TensorRef, Term, ValueRef
 from graphser.graph.terms import ATOMS
 from graphser.rules import INCIDENTAL, Call, rules_for
+from graphser.views.code.chance import MAY_BE_LUCK, ChanceWatcher
 from graphser.views.code.stored import TermKey, branch, key_of, nodes_in
 
-_MAY_BE_CHANCE = 64  # elements of an integer tensor; a small random mask can equal the saved one by luck
+# The packages that may be imported for a file. GPyTorch itself imports the last two.
+_IMPORTABLE = {*sys.stdlib_module_names, "graphser", "numpy", "torch", "gpytorch", "linear_operator", "pyro"}
 _NOT_THE_CONSTRUCTORS_FAULT = FormatError, OverBudget, RecursionError
 
 
@@ -51,6 +55,15 @@ class SpoiltByConstructor(Exception):
     def __init__(self, cls: Name) -> None:
         super().__init__(cls)
         self.cls = cls
+
+
+class _SparingResolver(Resolver):
+    """Takes a name for unknown if its package is slow to import and has no constructor that is run."""
+
+    def resolve(self, name: Name) -> Any:
+        if name.package not in _IMPORTABLE and not self.is_live(name):
+            raise GraphserError(f"{name} is not imported.")
+        return super().resolve(name)
 
 
 def is_finished_by_load(cls: type | None) -> bool:
@@ -70,9 +83,13 @@ class DryRun:
         self.tensors: dict[TermKey, Tensor] = {}  # parameters and buffers
         self.blanks: set[str] = set()  # the nodes that are made without their constructor
         self.used_stand_ins = False
+        self.made_by_chance: set[Name] = set()  # the classes whose constructors have made random choices
+        self._chance = ChanceWatcher()
+        self._holders: dict[TermKey, Any] = {}  # for each mutable value, the object in its first attribute
+        self._held: dict[int, Any] = {}  # the objects that constructors have put in attributes, by id
         self._bound: dict[int, Any] = {}  # by id
         self._writes = writes
-        self._names = Resolver(live=graph.live)
+        self._names = _SparingResolver(live=graph.live)
         budget = Budget(sum(block.nbytes for block in graph.blocks), len(graph.nodes) + len(graph.blocks))
         self._sandbox = Sandbox(budget, writes, meta_shapes(graph))
         self.saved = self._new_decoder()
@@ -142,7 +159,9 @@ class DryRun:
         try:
             arguments = Call(self.arguments.decode(call.args), self.arguments.decode(call.kwargs))
             budgeted = not self.graph.live
-            self._sandbox.construct(module, arguments, seed=name, budgeted=budgeted, result_is_kept=True)
+            self._chance.reset()
+            with self._chance:
+                self._sandbox.construct(module, arguments, seed=name, budgeted=budgeted, result_is_kept=True)
             has_worked = True
         except _NOT_THE_CONSTRUCTORS_FAULT:
             raise
@@ -152,6 +171,8 @@ class DryRun:
             raise SpoiltByConstructor(self.graph.nodes[name].cls)
         if has_worked:
             self.bind_module(name, module)
+            if self._chance.has_seen_a_choice():
+                self.made_by_chance.add(self.graph.nodes[name].cls)
         return has_worked
 
     def construct_config(self, cls: type, keywords: dict[str, Term]) -> Any:
@@ -175,6 +196,8 @@ class DryRun:
         """Give an object a saved value, unless that takes trust. Then a constructor that reads it fails."""
         with contextlib.suppress(GraphserError):
             vars(obj)[key] = self.saved.decode(term)
+            if type(term) in (ValueRef, TensorRef):
+                self._holders.setdefault(key_of(term), vars(obj)[key])
 
     def zero(self, ref: TensorRef) -> None:
         """Give later constructors zeros for this tensor, as the script does."""
@@ -209,7 +232,30 @@ class DryRun:
         return type(saved) is type(value) and self._describe(saved) == self._describe(value)
 
     def _describe(self, value: Any) -> Any:
-        return _BoundDescriber(self._bound, self._writes).value(value)
+        return _BoundDescriber(self._bound, self._writes, self._chance).value(value)
+
+    def bind_attribute(self, term: Term, value: Any) -> bool:
+        """Bind the mutable value of an attribute, unless it is shared in another way than the saved one.
+
+        That is so if an earlier attribute has another object for this term, or this object for another term.
+        """
+        if self.is_bound(value):  # `matches` has compared it by identity
+            return True
+        is_reference = type(term) in (ValueRef, TensorRef)
+        if is_reference and key_of(term) in self._holders:
+            # The script has one variable where the dry run has two copies.
+            decoders = self.saved, self.arguments
+            copies = [
+                (each.tensors.made if type(term) is TensorRef else each.memo).get(term) for each in decoders
+            ]
+            first = self._holders[key_of(term)]
+            return value is first or {id(value), id(first)} <= set(map(id, copies))
+        if id(value) in self._held:
+            return False
+        self._held[id(value)] = value
+        if is_reference:
+            self._holders[key_of(term)] = value
+        return True
 
     def without_defaults(self, cls: type, attributes: dict[str, Term]) -> dict[str, Term]:
         """Pick the attributes of a dataclass that its constructor has to be given."""
@@ -234,12 +280,14 @@ def _snapshot(modules: Iterable[Any]) -> list[Contents]:
 class _BoundDescriber(Describer):
     """Describes by identity what is bound, and tensors that could be equal by chance."""
 
-    def __init__(self, bound: Container[int], writes: TensorWrites) -> None:
+    def __init__(self, bound: Container[int], writes: TensorWrites, chance: ChanceWatcher) -> None:
         super().__init__(before_reading=writes.apply)
         self._bound = bound
+        self._chance = chance
 
     def special(self, value: Any) -> Term | None:
         is_integer_tensor = isinstance(value, Tensor) and not value.is_floating_point()
-        if id(value) in self._bound or (is_integer_tensor and value.numel() <= _MAY_BE_CHANCE):
+        is_small_mask = is_integer_tensor and value.numel() <= MAY_BE_LUCK  # however it was drawn
+        if id(value) in self._bound or is_small_mask or self._chance.is_random(value):
             return self.unknown(value)
         return super().special(value)

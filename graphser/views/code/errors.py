@@ -5,12 +5,25 @@ from collections.abc import Iterator
 
 from graphser._terminal import printable
 from graphser.errors import GraphserError
+from graphser.graph import Graph, NodePointer, Term
+from graphser.graph.parts import entries
+from graphser.views.code.stored import is_optimizer
 
 CHANGE_OR_RECORD = (
     "Change or remove that; if a constructor makes it, build the model inside "
     "`with graphser.GraphManager():`, and pass the live model."
 )
-CHOOSE_AN_ENTRY = "Write the model alone: pass it by itself, or give `graphser code` its key with --only."
+
+
+def choose_an_entry(graph: Graph) -> str:
+    """Return the remedy for what lies beside the model in a checkpoint."""
+    remedy = "Write the model alone: pass it by itself, or give `graphser code` its key with --only."
+    keys = [str(key) for key, term in entries(graph).items() if _is_module(graph, term)]
+    return f"{remedy} These keys hold a module: {printable(', '.join(keys))}." if keys else remedy
+
+
+def _is_module(graph: Graph, term: Term) -> bool:
+    return type(term) is NodePointer and not is_optimizer(graph.nodes[term.target_id])
 
 
 class Unwritable(Exception):

@@ -51,6 +51,12 @@ class Expressions:
         self.known: dict[TermKey, Code] = {}  # each object that has been written, so that it stays one
         self._module_code = module_code
         self._state_dict = state_dict_tensors(self.graph)
+        # An argument that has become a parameter's memory gets its values with the state_dict too.
+        self._parameter_blocks = {
+            self.graph.tensors[term].block
+            for kind, term in self._state_dict
+            if kind is TensorRef and is_parameter(self.graph, term)
+        }
         self._in_progress: set[ValueRef] = set()
 
     def code(self, term: Term, hint: str = "value") -> Code:
@@ -62,7 +68,7 @@ class Expressions:
             self.dry_run.resolve(term)  # imports a stock name's module, so that its public home is found
             return self.imports.spell(term)
         if kind in (TensorRef, ValueRef, ParamPointer):
-            return self._reference(owned(self.graph, term), hint or "value")
+            return self._reference(owned(self.graph, term), hint)
         if kind is tuple:
             return as_tuple(self.each(term, hint))
         if kind is list:
@@ -154,6 +160,8 @@ class Expressions:
                 return self._object(term, cls, hint)
             case ["object", cls, (), state, (), ()] if entry_of(self.graph, state)[0] == "list":
                 return Shared(call(self.imports.helper("instance"), *self.each([cls, state])), hint)
+            case ["object", cls, (), None, (), tuple(pairs)]:
+                return self._object_with_items(cls, pairs, hint)
             case ["call", function, tuple(args), None, (), ()] if function in CALLABLE_NAMES:
                 return call(self.code(function), *self.each(args))
             case ["new", cls, tuple(args), None, (), ()]:
@@ -187,6 +195,7 @@ class Expressions:
         if name in _WIRING_CLASSES:
             keywords = self.keywords(self.dry_run.without_defaults(cls, attributes))
             by_position = [keywords.pop(key) for key in ("kind", "node") if key in keywords]
+            hint = str(attributes.get("node", hint))  # a `Value` is named after its step
             return Shared(call(self.code(name), *by_position, **keywords), hint)
         if is_finished_by_load(cls):
             raise Unwritable(f"it holds a {name}, which has state that only its constructor can make")
@@ -198,6 +207,13 @@ class Expressions:
                 return variable
         code = call(self.imports.helper("instance"), self.code(name), **self.keywords(attributes))
         return Shared(code, hint)
+
+    def _object_with_items(self, name: Name, pairs: tuple[Term, ...], hint: str) -> Shared:
+        """Write an object that consists of its keys and values, as one of a subclass of dict does."""
+        variable = Shared(call((self.code(name), ".__new__"), self.code(name)), hint)
+        for key, term in pairs_of(pairs):
+            variable.edits.append((variable, "[", self.code(key), "] = ", self.code(term, str(key))))
+        return variable
 
     def edited_copy(self, term: Term, original: Any, original_code: Code, hint: str) -> Code | None:
         """Write an object as a copy of one that the script has, with edits. Return None if none is like it.
@@ -284,13 +300,14 @@ class Expressions:
         """Write a tensor of the saved shape and dtype, with the values that no state_dict brings."""
         dtype, shape, _ = self._info(ref)
         block = self.graph.tensors[ref].block
-        options: dict[str, Code] = {} if dtype == "float32" else {"dtype": self.torch(dtype)}
+        is_default_dtype = dtype == "float32" and torch.get_default_dtype() is torch.float32
+        options: dict[str, Code] = {} if is_default_dtype else {"dtype": self.torch(dtype)}
         if block == META:
             return call(self.torch("ones"), self.code(shape), **options, device='"meta"')
         if block == STAND_IN:
             return call(self.torch("ones"), self.code(shape), **options)
         count = math.prod(shape)
-        if is_in_state_dict and count > _FEW_NUMBERS:
+        if (is_in_state_dict or block in self._parameter_blocks) and count > _FEW_NUMBERS:
             self.dry_run.zero(ref)
             return call(self.torch("zeros"), self.code(shape), **options)
         # An expanded tensor may be far larger than what the file holds, so that is not read.
@@ -305,6 +322,8 @@ class Expressions:
         """Write a tensor by its rule if it is a constant, a range of positions, or a causal mask."""
         shape = self.code(tuple(tensor.shape))
         flat = tensor.flatten()
+        if tensor.is_floating_point() and flat[flat == 0].signbit().unique().numel() > 1:
+            return None  # it has both 0.0 and -0.0, which compare as equal
         if (flat == flat[0]).all():
             return call(self.torch("full"), shape, literal(flat[0].item()), **options)
         if tensor.dtype is torch.int64 and torch.equal(flat, torch.arange(len(flat))):
@@ -339,7 +358,9 @@ def _snake_case(class_name: str) -> str:
 
 def _check_size(shape: tuple[int, ...]) -> None:
     if (count := math.prod(max(size, 1) for size in shape)) > MOST_NUMBERS:
-        raise Unwritable(f"it holds {count:,} numbers that are not in the state_dict, as a buffer's would be")
+        raise Unwritable(
+            f"it holds {count:,} numbers outside the state_dict, and at most {MOST_NUMBERS:,} are written out"
+        )
 
 
 def _numbers(tensor: Tensor) -> Code:

@@ -75,6 +75,14 @@ def peft_call(graph: Graph, node: NodeDescriptor, cls: type) -> Call | None:
     return Call((NodePointer(base), config), {} if adapter == "default" else {"adapter_name": adapter})
 
 
+# Lightning.
+
+
+def has_implied_dtype(node: NodeDescriptor) -> bool:
+    """Tell whether a node is a `LightningModule` whose `_dtype` was left out, being that of its weights."""
+    return "_automatic_optimization" in node.attributes and node.attributes.get("_dtype", "absent") is None
+
+
 # GPyTorch.
 
 

@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 
 from graphser.views.code.errors import Unwritable
 
-ROOT = ""  # the hint for the variable `model`
 WIDTH = 100
 _SHORT_ITEM = 26  # characters; shorter items, such as numbers, share lines
 
@@ -30,7 +29,7 @@ class Shared:
     """One object. It is written in place if it is used once, and otherwise gets a variable."""
 
     code: "Code"
-    hint: str  # for the name of the variable
+    hint: str | None  # for the name of the variable; None for the result, `model`
     named: bool = False  # it gets a variable in any case
     edits: list["Code"] = field(default_factory=list)  # statements about it, which follow its definition
 
@@ -114,7 +113,7 @@ class Script:
                 yield self._lay_out(statement)
 
     def _define(self, shared: Shared) -> Iterator[str]:
-        name = "model" if shared.hint == ROOT else self.claim(shared.hint)
+        name = "model" if shared.hint is None else self.claim(shared.hint)
         yield self._lay_out((name, " = ", shared.code))
         self._variables[shared] = name
         yield from map(self._lay_out, shared.edits)

@@ -41,6 +41,11 @@ def is_outside_tree(name: str) -> bool:
     return "#" in name
 
 
+def is_optimizer(node: NodeDescriptor) -> bool:
+    """Tell an optimizer by the attributes that every one has, since its class may not be imported."""
+    return node.attributes.keys() >= {"defaults", "param_groups"}
+
+
 def non_persistent_buffers(graph: Graph, node: NodeDescriptor) -> list[str]:
     _kind, *keys = entry_of(graph, node.attributes.get(NON_PERSISTENT))
     return keys

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from graphser._core import NON_PERSISTENT, dtype_name, dtype_named
 from graphser.graph import Graph, NodeDescriptor, TensorRef, Term
 from graphser.graph.entries import TensorEntry, entry_of
 from graphser.graph.graph import owned, tensor_info, within
+from graphser.graph.parts import reachable
 from graphser.views.code import hooks, libraries
 from graphser.views.code.editor import BUFFERS, CHILDREN, PARAMETERS, ModuleEditor
 from graphser.views.code.errors import Unwritable, writing
@@ -34,10 +34,14 @@ _PARAMETRIZATIONS = {
 }
 
 
-def refuse_overlaps(graph: Graph, names: Iterable[str]) -> None:
-    """Refuse a parameter of these nodes that is a view of another tensor: the script would part the two."""
+def parted_views(graph: Graph) -> list[tuple[str, str]]:
+    """List pairs of paths whose tensors are views of one another. The script may give each its own memory.
+
+    Raises:
+        GraphserError: One of them is a parameter, so the other would miss its loading and its training.
+    """
     paths_by_block: dict[int, dict[TensorRef, str]] = defaultdict(dict)
-    for name in names:
+    for name in reachable(graph, graph.root).nodes:
         node = graph.nodes[name]
         if not node.held:
             continue
@@ -45,11 +49,16 @@ def refuse_overlaps(graph: Graph, names: Iterable[str]) -> None:
             for ref in within(graph, term):
                 if type(ref) is TensorRef and graph.tensors[ref].block >= 0:
                     paths_by_block[graph.tensors[ref].block][ref] = f"{name}.{key}".lstrip(".")
+    pairs = []
     for paths in paths_by_block.values():
-        if len(paths) > 1 and any(is_parameter(graph, ref) for ref in paths):
-            first, second, *_ = paths.values()
-            with writing(first):
+        if len(paths) == 1:
+            continue
+        first, second, *_ = paths.values()
+        if any(is_parameter(graph, ref) for ref in paths):
+            with writing(first, remedy="Replace one of the two by a clone."):
                 raise Unwritable(f"it shares its memory with {second!r}, but is another tensor")
+        pairs.append((first, second))
+    return pairs
 
 
 # Parametrizations.

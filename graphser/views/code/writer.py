@@ -3,9 +3,10 @@
 from collections.abc import Container
 from typing import Any
 
+import torch
 from torch import nn
 
-from graphser._core import BLANK, TABLES, Call, descendants
+from graphser._core import BLANK, TABLES, Call, descendants, dtype_name
 from graphser._terminal import printable
 from graphser.graph import Name, NodeDescriptor, NodePointer, Term
 from graphser.graph.entries import entry_or_tuple, pairs_of
@@ -16,11 +17,11 @@ from graphser.views import summary
 from graphser.views.code import attributes, hooks, libraries, tensors, wiring
 from graphser.views.code.dry_run import DryRun, is_finished_by_load
 from graphser.views.code.editor import ATTRIBUTES, CHILDREN, ModuleEditor, is_slot
-from graphser.views.code.errors import CHANGE_OR_RECORD, CHOOSE_AN_ENTRY, Unwritable, writing
+from graphser.views.code.errors import CHANGE_OR_RECORD, Unwritable, choose_an_entry, writing
 from graphser.views.code.expressions import Expressions
 from graphser.views.code.imports import RESERVED, Imports
-from graphser.views.code.script import ROOT, Code, Script, Shared, call, literal
-from graphser.views.code.stored import branch, is_outside_tree, is_plain_data, nodes_in
+from graphser.views.code.script import Code, Script, Shared, call, literal
+from graphser.views.code.stored import branch, is_optimizer, is_outside_tree, is_plain_data, nodes_in
 
 
 class Writer:
@@ -31,6 +32,7 @@ class Writer:
         self._graph = dry_run.graph
         self._nodes = dry_run.graph.nodes
         self._avoided = avoided
+        self._choose_an_entry = choose_an_entry(self._graph)
         self._script = Script(RESERVED)
         self._imports = Imports(self._script)
         self._expressions = Expressions(dry_run, self._script, self._imports, self._module_code)
@@ -43,18 +45,38 @@ class Writer:
         self._comments: dict[str, None] = {}  # for the top of the script, each once
 
     def write(self) -> str:
-        with writing("", remedy=CHOOSE_AN_ENTRY if entries(self._graph) else CHANGE_OR_RECORD):
+        """Return the script's text."""
+        for first, second in tensors.parted_views(self._graph):
+            self._comment(f"{first} and {second} shared their memory, and may not do so here.")
+        with writing("", remedy=self._choose_an_entry if entries(self._graph) else CHANGE_OR_RECORD):
             root = self._expressions.code(self._graph.root)
-        root = root if isinstance(root, Shared) else Shared(root, ROOT)
-        root.hint = ROOT
+        root = root if isinstance(root, Shared) else Shared(root, None)
+        root.hint = None
         root.named = True
         self._script.add(root)
         while unfinished := self._unfinished():
             self._finish(unfinished)
         if self._dry_run.used_stand_ins:
-            self._comments["# torch.ones stands for an argument that the model no longer held."] = None
-        body = "".join(f"{line}\n" for line in [*self._comments, *self._script.lines()])
+            self._comment("torch.ones stands for an argument that the model no longer held.")
+        lines = self._under_default_dtype(list(self._script.lines()))
+        body = "".join(f"{line}\n" for line in [*self._comments, *lines])
         return (self._imports.header() + body).lstrip("\n")
+
+    def _comment(self, text: str) -> None:
+        self._comments[f"# {printable(text)}"] = None
+
+    def _under_default_dtype(self, lines: list[str]) -> list[str]:
+        """Have the statements run under the dry run's default dtype, if a new process has another."""
+        if torch.get_default_dtype() is torch.float32:
+            return lines
+        dtype = self._expressions.torch(dtype_name(torch.get_default_dtype()))
+        earlier = self._script.claim("earlier_dtype")
+        return [
+            f"{earlier} = torch.get_default_dtype()",
+            f"torch.set_default_dtype({dtype})",
+            *lines,
+            f"torch.set_default_dtype({earlier})",
+        ]
 
     def _unfinished(self) -> list[str]:
         """List the model's nodes that are made but have not been compared, parents first."""
@@ -72,7 +94,7 @@ class Writer:
                 raise Unwritable(f"the node {name!r} is among its own constructor's arguments")
             node = self._nodes[name]
             cls = self._dry_run.resolve(node.cls)
-            with writing(name, remedy=CHOOSE_AN_ENTRY):
+            with writing(name, remedy=self._choose_an_entry):
                 _require_module(node, cls)
             with writing(name):
                 _require_plain_state(node)
@@ -128,7 +150,7 @@ class Writer:
         if is_finished_by_load(cls) or is_rnn_or_compiled:
             raise Unwritable(f"a {summary.short(node.cls)} has state that only its constructor can make")
         if node.origin == "recorded":
-            self._comments[f"# Recorded as {printable(summary.call_text(self._graph, node))}"] = None
+            self._comment(f"Recorded as {summary.call_text(self._graph, node)}")
         self._dry_run.make_blank(name, cls)
         module = self._dry_run.modules[name]
         keywords = {}
@@ -156,6 +178,7 @@ class Writer:
         whole = [self._editors[name] for name in branch(self._graph, tops) if name in self._supplied]
         attributes.set_modes(whole)
         for editor in new:
+            self._remove_extra_attributes(editor)  # a `train` of its own may have added some
             hooks.register(editor)
             attributes.set_throughout_branch(editor)
             attributes.set_differing(editor, self._written.get(editor.name, ()))
@@ -194,6 +217,10 @@ class Writer:
             for key in list(editor.table(table)):
                 if key not in saved and key not in node.skipped:
                     editor.delete(table, key)
+        self._remove_extra_attributes(editor)
+
+    def _remove_extra_attributes(self, editor: ModuleEditor) -> None:
+        node = editor.node
         package = node.cls.package
         if self._graph.versions.get(package) != version_of(package):  # what a newer release has added stays
             return
@@ -260,7 +287,7 @@ class Writer:
 
 def _require_module(node: NodeDescriptor, cls: Any) -> None:
     if cls is None:
-        is_module = not node.attributes.keys() >= {"defaults", "param_groups"}  # as every optimizer has
+        is_module = not is_optimizer(node)
     else:
         is_module = isinstance(cls, type) and issubclass(cls, nn.Module)
     if not is_module:
