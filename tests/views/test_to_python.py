@@ -495,3 +495,11 @@ def test_a_file_does_not_get_a_library_of_the_default_table_imported(tmp_path):
     graphser.save(model, tmp_path / "model.gser")
     source = subprocess.check_output([sys.executable, "-c", WITHOUT_LIGHTNING], cwd=tmp_path, text=True)
     rebuilt(model, source)
+
+
+def test_entries_of_a_checkpoint_that_hold_a_models_weights():
+    model = nn.Linear(8, 8)
+    built = run(graphser.to_python({"model": model, "weight": model.weight}))
+    assert built["weight"] is built["model"].weight
+    built = run(graphser.to_python({"model": model, "state": dict(model.state_dict())}))
+    assert torch.equal(built["state"]["weight"], model.weight)

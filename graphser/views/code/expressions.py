@@ -14,7 +14,7 @@ from graphser._core import CALLABLE_NAMES, read_tensor
 from graphser.graph import Name, NodePointer, ParamPointer, TensorRef, Term, ValueRef
 from graphser.graph.blocks import META, STAND_IN
 from graphser.graph.entries import ObjectEntry, TensorEntry, entry_of, pairs_of
-from graphser.graph.graph import TensorInfo, owned, tensor_info
+from graphser.graph.graph import TensorInfo, owned, tensor_info, within
 from graphser.views.code import libraries
 from graphser.views.code.dry_run import DryRun, is_finished_by_load
 from graphser.views.code.errors import Unwritable
@@ -51,6 +51,10 @@ class Expressions:
         self.known: dict[TermKey, Code] = {}  # each object that has been written, so that it stays one
         self._module_code = module_code
         self._state_dict = state_dict_tensors(self.graph)
+        # What a checkpoint holds in entries of its own, beside its modules.
+        self.beside_modules = {
+            key_of(owned(self.graph, term)) for term in within(self.graph, self.graph.root)
+        }
         # An argument that has become a parameter's memory gets its values with the state_dict too.
         self._parameter_blocks = {
             self.graph.tensors[term].block
@@ -307,7 +311,8 @@ class Expressions:
         if block == STAND_IN:
             return call(self.torch("ones"), self.code(shape), **options)
         count = math.prod(shape)
-        if (is_in_state_dict or block in self._parameter_blocks) and count > _FEW_NUMBERS:
+        has_become_parameter = block in self._parameter_blocks and key_of(ref) not in self.beside_modules
+        if (is_in_state_dict or has_become_parameter) and count > _FEW_NUMBERS:
             self.dry_run.zero(ref)
             return call(self.torch("zeros"), self.code(shape), **options)
         # An expanded tensor may be far larger than what the file holds, so that is not read.

@@ -194,6 +194,8 @@ def _will_do(editor: ModuleEditor, table: str, term: Term, made: Any) -> bool:
     dry_run = editor.dry_run
     if not isinstance(made, Tensor) or dry_run.is_bound(made):
         return False
+    if key_of(term) in editor.expressions.beside_modules:  # the script has made that one already
+        return False
     # A buffer that was computed from a stand-in is written out: BoTorch reads the old one while it loads.
     may_follow_stand_in = dry_run.used_stand_ins and table == BUFFERS and made.is_floating_point()
     if may_follow_stand_in or not editor.expressions.is_in_state_dict(term):
