@@ -8,7 +8,6 @@ import operator
 from collections.abc import Mapping
 from typing import Any, cast
 
-import torch
 from torch import nn
 
 from graphser._core.caching import cached_property
@@ -183,10 +182,10 @@ class StateDictWalker(Walker):
         self._copies.share_from(first_row)
         return term
 
-    def special(self, value: Any) -> Term | None:
-        if self._refused is not None and isinstance(value, nn.Module | torch.optim.Optimizer):
+    def _name_tree(self, top: Any) -> Term:
+        if self._refused is not None:
             raise Unstorable("it is no part of the model")
-        return super().special(value)
+        return super()._name_tree(top)
 
     def refuse(self, value: Any, reason: Unstorable) -> None:
         if self._refused is None:

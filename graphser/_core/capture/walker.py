@@ -6,6 +6,7 @@ docs/internals/save.md follows an example through it.
 import contextlib
 import enum
 import functools
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -41,7 +42,7 @@ from graphser._core.trust.checks import check_to_save
 from graphser._core.trust.table import TRUSTED_NAMES, is_stock_class
 from graphser._core.undo import Undo, interruptible
 from graphser._core.values.attributes import refuse_dunders
-from graphser._core.values.containers import settle_weak
+from graphser._core.values.containers import encode_dict, settle_weak
 from graphser._core.values.encoder import Encoder, truncator
 from graphser._core.values.hooks import encode_hooks, settle_hooks
 from graphser._core.values.objects import reduction_entry
@@ -165,6 +166,8 @@ class Walker(Encoder):
 
     def _fingerprints(self) -> dict[str, Fingerprint]:
         """Take the fingerprints of the classes of nodes and of other objects, but for the stock ones."""
+        if TRUSTED_NAMES.issuperset(self.named):
+            return {}
         names = {*self._class_names.values()}
         names.update(ObjectEntry(*entry).builder for entry in self.values if entry[0] == "object")
         fingerprints = {}
@@ -368,6 +371,9 @@ class Walker(Encoder):
         return self.encode(value, key)
 
     def _attribute(self, key: str, value: Any) -> Term:
+        """As `encode`, but for tables of hooks, and with a short cut for GPyTorch's many empty dicts."""
+        if type(value) is dict and not value and id(value) not in self.memo and id(value) not in CONSTANTS:
+            return self.entry(value, encode_dict)
         if type(value) is OrderedDict and value and is_hook_table(key, value):
             return encode_hooks(self, value, key)
         return self.encode(value, key)
@@ -406,10 +412,8 @@ class Walker(Encoder):
             if node.state_kind == "opaque":
                 continue
             state = vars(self.objects[name])
-            container_ids = map(id, map(state.get, _CONTAINER_KEYS))
-            if memo.keys().isdisjoint(container_ids):  # as for nearly every node
-                continue
-            for key in [key for key in _CONTAINER_KEYS if id(state.get(key)) in memo]:
+            are_stored = map(memo.__contains__, map(id, map(state.get, _CONTAINER_KEYS)))  # all in C
+            for key in itertools.compress(_CONTAINER_KEYS, are_stored):
                 term = memo[id(state[key])]
                 if key in TABLES:
                     node.shared_tables[key] = term
@@ -451,6 +455,9 @@ class Walker(Encoder):
             node.kwargs = dict(zip(call.kwargs, known[count:])) if call.kwargs else call.kwargs
             node.origin = origin
             return True
+        if layers := self._known_layers(call):
+            node.args, node.kwargs, node.origin = (layers,), {}, origin
+            return True
         forget = truncator(self._tables_of_walk())
         self.owner = name
         self.only_held = only_held
@@ -463,6 +470,13 @@ class Walker(Encoder):
             return False
         node.args, node.kwargs, node.origin = args, kwargs, origin
         return True
+
+    def _known_layers(self, call: Call) -> list[Term] | None:
+        """Return the pointers for a call whose one argument is a list of known nodes, as a ModuleList's."""
+        if call.kwargs or len(call.args) != 1 or type(call.args[0]) is not list:
+            return None
+        terms = list(map(self.memo.get, map(id, call.args[0])))
+        return terms if set(map(type, terms)) == {NodePointer} else None
 
     def _describe_defaults(self, node: NodeDescriptor, call: Call, defaults: dict[str, Any]) -> None:
         for key, value in defaults.items():

@@ -13,7 +13,14 @@ from graphser.libraries.torch.signatures import DEFAULT, Reader, held
 
 def child(*names: str) -> Reader:
     """The first of these children that exists, or None."""
-    return lambda module: next((module._modules[name] for name in names if name in module._modules), None)
+
+    def read(module: nn.Module) -> nn.Module | None:
+        for name in names:
+            if name in module._modules:
+                return module._modules[name]
+        return None
+
+    return read
 
 
 def _prior_or_constraint(name: str) -> Reader | None:
