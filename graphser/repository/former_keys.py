@@ -44,9 +44,9 @@ def find_versions(database: Database, key: str, trust: Trust, to_delete: bool = 
             is_match = _automatic_key(entries.read_graph_of(database, entry), trust) == key
         except UntrustedError as error:
             doubt = (
-                f"The repository has no key {key!r}, only the {entry.key!r} of release 1, which may hold a "
-                "model with other functions. To have that checked, open the repository with the `trust` that "
-                "the model needs. Or use the shorter key."
+                f"The repository has no key {key!r}, only an older graphser's {entry.key!r}, which may hold "
+                "a model with other functions. To have that checked, open the repository with the `trust` "
+                "that the model needs. Or use the shorter key."
             )
             if to_delete:
                 raise GraphserError(doubt) from error

@@ -91,8 +91,10 @@ def holders_outside(index: Index, targets: list[Target]) -> dict[int, list[str]]
 def _helpers_by_entry(index: Index) -> dict[str, list[Any]]:
     """Return what each entry of a checkpoint holds beside modules and parameters, such as a bound method."""
     root = index.root
-    if not isinstance(root, dict | list | tuple):
+    if isinstance(root, _MEMBERS):
         return {}
+    if not isinstance(root, dict | list | tuple):  # such as a dataclass
+        return {index.prefix or type(root).__name__: [root]}
     entries = root.items() if isinstance(root, dict) else enumerate(root)
     return {
         join_path(index.prefix, key): [each for each in objects_in(entry) if not isinstance(each, _MEMBERS)]
@@ -116,11 +118,19 @@ def _members_reached(values: list[Any]) -> list[nn.Module | nn.Parameter]:
             pending += filter(
                 None, [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
             )
+        elif _is_other_method_of_module(value):  # it may call the layers otherwise than `forward` does
+            pending += [value.__self__, *value.__self__.children()]
         elif type(value) is weakref.ref:
             pending.append(value())
         elif not isinstance(value, _NOT_ENTERED):
             pending += gc.get_referents(value)
     return members
+
+
+def _is_other_method_of_module(value: Any) -> bool:
+    if not isinstance(value, types.MethodType) or not isinstance(value.__self__, nn.Module):
+        return False
+    return value not in (value.__self__.forward, value.__self__.__call__)
 
 
 def _with_descendants(members: list[nn.Module | nn.Parameter]) -> list[Any]:

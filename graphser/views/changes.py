@@ -192,7 +192,7 @@ class Comparison:
         are_equal = old_node.cls == new_node.cls and repr(old_node.attributes) == repr(new_node.attributes)
         if not (are_equal and summary.is_stateless(old_node) and summary.is_stateless(new_node)):
             return None
-        return f"an equal {summary.short(new_node.cls)}, shared with other modules than before"
+        return f"an equal {summary.short(new_node.cls)}, shared otherwise than before"
 
     def changes(self, path: str, old: Term, new: Term) -> Iterator[Finding]:
         """Yield the changes between two terms, at the innermost places that have a name."""
@@ -286,8 +286,10 @@ def _text(graph: Graph, term: Term) -> str:
 
 
 def _gist(graph: Graph, term: Term) -> str:
-    """Write a term, but a table of hooks without their numbers, which count through the whole file."""
+    """Write a term for the text of a diff. Hooks lose their numbers, which count through the whole file."""
     entry = entry_of(graph, term)
+    if entry[0] in MAPPING_KINDS:
+        return summary.value_text(graph, term)
     return _text(graph, list(HooksEntry.of(entry).hooks) if entry[0] == "hooks" else term)
 
 

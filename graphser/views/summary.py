@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
+from graphser.description.value_text import counted
 from graphser.graph import Graph, Name, NodeDescriptor, NodePointer, ParamPointer, TensorRef, Term, ValueRef
 from graphser.graph.blocks import STAND_IN
-from graphser.graph.entries import Entry
+from graphser.graph.entries import MAPPING_KINDS, Entry, MappingEntry, entry_of
 from graphser.graph.graph import owned, tensor_info, within
+from graphser.graph.parts import entries_in
 from graphser.graph.terms import ATOMS
 
 _MODES = {"graphser.transforms.modes.predict": "predict", "graphser.transforms.modes.const": "const"}
@@ -84,6 +86,18 @@ def is_stateless(node: NodeDescriptor) -> bool:
 def term_text(graph: Graph, term: Term, depth: int = _MOST_LEVELS) -> str:
     """Write a term in short, with `@` before a pointer, and at most `depth` levels of containers."""
     return _Writer(graph).term(term, depth)
+
+
+def value_text(graph: Graph, term: Term) -> str:
+    """Write a value in short, and a stored dict with braces."""
+    entry = entry_of(graph, term)
+    if entry[0] not in MAPPING_KINDS:
+        return term_text(graph, term)
+    items = entries_in(graph, term)
+    length = len(MappingEntry.of(entry).pairs) // 2
+    if len(items) < length:  # some keys are no atoms, as in an optimizer's state
+        return f"<dict of {counted(length, 'item')}>"
+    return term_text(graph, items, depth=2)
 
 
 @dataclass(frozen=True)

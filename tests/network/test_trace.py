@@ -375,7 +375,7 @@ graphser.save(saved["net"], "out.gser")
 
 class Filling(nn.Module):
     def forward(self, x, fill=math.nan, limits=(0.0, math.nan), options={"fill": [math.nan]}):  # noqa: B006
-        return x.masked_fill(x < limits[0], fill)
+        return torch.masked_fill(x, x < limits[0], fill)
 
 
 def test_a_fixed_argument_may_be_nan():

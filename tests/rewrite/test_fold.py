@@ -130,6 +130,32 @@ WAYS_TO_SHARE = {
 }
 
 
+@pytest.mark.parametrize("share", [lambda stem: stem, lambda stem: stem.forward], ids=["itself", "method"])
+def test_a_layer_that_a_saved_object_shares_is_not_folded(share):
+    x = torch.randn(4, 4)
+    model = settled(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.BatchNorm1d(4)), x)
+    saved = types.SimpleNamespace(model=model, probe=share(model[0]))
+    with pytest.warns(UserWarning, match="shared with 'SimpleNamespace"):
+        folded = graphser.rebuild(saved, batchnorm="fold", example_inputs=(x,))
+    assert norms(folded.model) == [folded.model[1]]
+    assert torch.equal(folded.probe(x), model[0](x))
+
+
+class WithFeatures(nn.Sequential):
+    def features(self, x):
+        return self[0](x)
+
+
+def test_another_method_of_the_model_that_the_file_holds_keeps_its_values():
+    x = torch.randn(4, 4)
+    model = settled(WithFeatures(nn.Linear(4, 4), nn.BatchNorm1d(4)), x)
+    with pytest.warns(UserWarning, match="shared with 'probe'"):
+        folded = graphser.rebuild(
+            {"model": model, "probe": model.features}, batchnorm="fold", example_inputs=(x,)
+        )
+    assert torch.equal(folded["probe"](x), model.features(x))
+
+
 def test_helpers_of_the_whole_model_do_not_prevent_folding():
     x = torch.randn(4, 4)
     model = settled(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), x)

@@ -175,7 +175,7 @@ def test_options_reach_a_dict_and_modules_outside_the_tree():
         ({"batchnorm": {"fc": "const"}}, "covers no batch norm"),
         ({"dtype": torch.int8}, "floating-point"),
         ({"device": "nowhere"}, "Cannot use the device"),
-        ({"only": "model"}, "holds neither"),
+        ({"only": "model"}, "has no entry 'model'"),
         ({"mmap": True}, "local file"),
     ],
     ids=lambda value: repr(value) if isinstance(value, dict) else "",

@@ -243,7 +243,7 @@ def test_a_stateless_module_that_is_shared_otherwise_takes_one_line():
     result = graphser.diff(model(relu, relu), model(nn.ReLU(), nn.ReLU()))
     assert result.lines()[1:] == [
         "+ 1.0: ReLU()",
-        "~ 1.0: an equal ReLU, shared with other modules than before",
+        "~ 1.0: an equal ReLU, shared otherwise than before",
     ]
     assert result.changed.keys() == {"1", "1.0"}
     assert "~ 1.0: @0.0 -> @1.0" in graphser.diff(model(relu, relu), model(relu, nn.Tanh())).lines()
@@ -256,3 +256,7 @@ def test_long_bytes_are_shown_by_their_length():
         "~ state: 100 bytes -> 100 other bytes",
         "~ tag: b'a' -> b'b'",
     ]
+
+
+def test_a_dict_is_written_with_braces():
+    assert graphser.diff({"hp": None}, {"hp": {"lr": 0.1}}).lines()[1:] == ["~ hp: None -> {'lr': 0.1}"]

@@ -14,8 +14,7 @@ from graphser.graph import Graph, NodeDescriptor, NodePointer, TensorRef, Term, 
 from graphser.graph.graph import tensor_info, within
 from graphser.graph.parts import attributes_of, entries, entries_in
 from graphser.views.overview.layout import Line, Span
-from graphser.views.overview.values import value_text
-from graphser.views.summary import cut
+from graphser.views.summary import cut, value_text
 
 # A value is large if it takes a hundredth of the file or 10 MB, but never below 10 kB.
 _LARGE_SHARE = 0.01

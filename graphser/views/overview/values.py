@@ -5,14 +5,10 @@ from collections import defaultdict
 from itertools import count, groupby, takewhile
 from typing import NamedTuple
 
-from graphser.description.value_text import counted
-from graphser.graph import Graph, Term
-from graphser.graph.entries import MAPPING_KINDS, MappingEntry, entry_of
-from graphser.graph.parts import entries_in
 from graphser.transfer.stored import Stored
 from graphser.views.overview.layout import Line, Span
 from graphser.views.overview.runs import FEWEST_REPEATS
-from graphser.views.summary import term_text
+from graphser.views.summary import value_text
 
 _MOST_LISTED = 6  # numbers on one line
 _INDEX = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")  # a whole step of a dotted key
@@ -49,18 +45,6 @@ def _with_lists_joined(texts: dict[str, str]) -> dict[str, str]:
         else:
             joined |= {key: texts[key] for key in keys}
     return joined
-
-
-def value_text(graph: Graph, term: Term) -> str:
-    """Write a value in short, and a stored dict with braces."""
-    entry = entry_of(graph, term)
-    if entry[0] not in MAPPING_KINDS:
-        return term_text(graph, term)
-    items = entries_in(graph, term)
-    length = len(MappingEntry.of(entry).pairs) // 2
-    if len(items) < length:  # some keys are no atoms, as in an optimizer's state
-        return f"<dict of {counted(length, 'item')}>"
-    return term_text(graph, items, depth=2)
 
 
 class _Pattern(NamedTuple):
