@@ -19,7 +19,10 @@ SIZES = {"vocab_size": 20, "hidden_size": 16, "num_hidden_layers": 3, "num_atten
 
 def pretrained(model, folder, **options):
     model.save_pretrained(folder)
-    return type(model).from_pretrained(folder, **options)
+    loaded = type(model).from_pretrained(folder, **options)
+    for parameter in loaded.parameters():  # mapped weights are not aligned, and then MKL rounds otherwise
+        parameter.data = parameter.data.clone()
+    return loaded
 
 
 def llama(folder, **options):
