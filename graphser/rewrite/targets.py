@@ -115,9 +115,7 @@ def _members_reached(values: list[Any]) -> list[nn.Module | nn.Parameter]:
         if isinstance(value, _MEMBERS):
             members.append(value)
         elif isinstance(value, types.FunctionType):  # its globals are no part of the file
-            pending += filter(
-                None, [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
-            )
+            pending += [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
         elif _is_other_method_of_module(value):  # it may call the layers otherwise than `forward` does
             pending += [value.__self__, *value.__self__.children()]
         elif type(value) is weakref.ref:
