@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from graphser._core.collector import collector_paused
     from graphser._core.expansion import check_expansion_limit
     from graphser._core.load import restore_graph
-    from graphser._core.names import MISSING, OPERATOR_CLASSES, enclosing_parts, follow_name, name_of
+    from graphser._core.names import MISSING, OPERATOR_CLASSES, TYPE_OF, enclosing_parts, follow_name, name_of
     from graphser._core.paths import join_path
     from graphser._core.reconcile.budget import Budget, OverBudget
     from graphser._core.reconcile.sandbox import Sandbox, meta_shapes
@@ -118,7 +118,7 @@ _EXPORTS = {
     "collector": ["collector_paused"],
     "expansion": ["check_expansion_limit"],
     "load": ["restore_graph"],
-    "names": ["MISSING", "OPERATOR_CLASSES", "enclosing_parts", "follow_name", "name_of"],
+    "names": ["MISSING", "OPERATOR_CLASSES", "TYPE_OF", "enclosing_parts", "follow_name", "name_of"],
     "paths": ["join_path"],
     "reconcile.budget": ["Budget", "OverBudget"],
     "reconcile.sandbox": ["Sandbox", "meta_shapes"],

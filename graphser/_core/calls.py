@@ -11,6 +11,7 @@ from graphser._core.registry import Call, rules_for
 from graphser._core.signatures import signature_of
 from graphser.errors import RestoreError, suggest
 
+_NAME_A_LAYER = "If a layer inside it does, name that one, as in 'head.1'. `graphser inspect` lists them."
 _BY_POSITION = Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD
 _BY_KEYWORD = Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY
 
@@ -84,9 +85,6 @@ def with_changes(cls: type, call: Call, changes: Mapping[str, Any]) -> Call:
         if changed is not None:
             return changed
     return replace_arguments(cls, call, changes)
-
-
-_NAME_A_LAYER = "If a layer inside it does, name that one, as in 'head.1'. `graphser inspect` lists them."
 
 
 def replace_arguments(cls: type, call: Call, changes: Mapping[str, Any]) -> Call:

@@ -294,11 +294,15 @@ _POOL_FUNCTIONS: dict[str, Any] = {
 _DIM_POSITIONS = {"cat": 1, "concat": 1, "softmax": 1, "logsoftmax": 1, "chunk": 2, "split": 2}
 # The parameters of the functions that a layer replaces, in their order and without the input. A pool's class
 # has the same names, but not always in this order.
-_POOL_PARAMETERS: dict[Any, str] = {
-    **dict.fromkeys(_MAX_POOLS, "kernel_size stride padding dilation ceil_mode return_indices"),
-    **dict.fromkeys(_AVG_POOLS, "kernel_size stride padding ceil_mode count_include_pad divisor_override"),
-    **dict.fromkeys(_ADAPTIVE_MAX_POOLS, "output_size return_indices"),
-    **dict.fromkeys(_ADAPTIVE_AVG_POOLS, "output_size"),
+_POOL_PARAMETERS: dict[Any, list[str]] = {
+    **dict.fromkeys(
+        _MAX_POOLS, ["kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices"]
+    ),
+    **dict.fromkeys(
+        _AVG_POOLS, ["kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override"]
+    ),
+    **dict.fromkeys(_ADAPTIVE_MAX_POOLS, ["output_size", "return_indices"]),
+    **dict.fromkeys(_ADAPTIVE_AVG_POOLS, ["output_size"]),
 }
 
 
@@ -326,21 +330,20 @@ def layer_for_function(part: Part, step: Step, grid: Grid) -> nn.Module | None:
         cls = _POOL_FUNCTIONS[function]
         return cls(**_layer_arguments(part, step, _POOL_PARAMETERS[cls]))
     if function == "flatten":
-        given = _layer_arguments(part, step, "start_dim end_dim")
+        given = _layer_arguments(part, step, ["start_dim", "end_dim"])
         return nn.Flatten(**{"start_dim": 0} | given)  # the layer's default is 1, and the function's is 0
     if function in ("view", "reshape"):
         shape = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
         # Two dimensions are taken for (batch, -1). The comparison with single patches finds any other use.
         return nn.Flatten() if len(shape) == 2 else None
     if function == "mean" and not grid.is_flat:
-        given = _layer_arguments(part, step, "dim keepdim")
+        given = _layer_arguments(part, step, ["dim", "keepdim"])
         return _global_mean_layer(given.get("dim"), bool(given.get("keepdim")), grid.rank)
     return None
 
 
-def _layer_arguments(part: Part, step: Step, parameters: str) -> dict[str, Any]:
-    """Name a step's arguments after its input. One that is not among `parameters` is refused, not lost."""
-    names = parameters.split()
+def _layer_arguments(part: Part, step: Step, names: list[str]) -> dict[str, Any]:
+    """Name a step's arguments after its input. One that is not among `names` is refused, not lost."""
     args = step.args[1:]
     part.require(len(args) <= len(names), f"has more arguments than {names}")
     for name in step.kwargs:

@@ -126,6 +126,7 @@ def _members_reached(values: list[Any]) -> list[nn.Module | nn.Parameter]:
 
 
 def _is_other_method_of_module(value: Any) -> bool:
+    """Tell whether a value is a module's bound method, other than the two that run its `forward`."""
     if not isinstance(value, types.MethodType) or not isinstance(value.__self__, nn.Module):
         return False
     return value not in (value.__self__.forward, value.__self__.__call__)

@@ -21,8 +21,6 @@ from graphser.views import summary
 from graphser.views.reading import are_equal_atoms
 
 ABSENT: Any = object()  # the term of a member that one of the graphs lacks
-# The gist of two calls that differ only in the names of shared children, whose own findings say so.
-SAME_CALL = "the same call"
 _LEGIBLE_BYTES = 32  # longer ones, such as a generator's state, are shown by their length
 _CHUNK = 1 << 20  # elements that are widened at a time
 
@@ -68,6 +66,7 @@ class Finding(NamedTuple):
     change: Change
     gist: str  # what it has in common with the same change elsewhere, such as "float32 -> float16"
     gap: Gap | None = None
+    is_redundant: bool = False  # another finding says the same, so the text leaves this one out
 
 
 class _Values(NamedTuple):
@@ -137,9 +136,10 @@ class Comparison:
             # With pointers to their own children shortened, equal nodes have equal texts.
             old_gist = summary.call_text(self.old, old, relative_to=name)
             new_gist = summary.call_text(self.new, new, relative_to=name)
+            gist = f"{old_gist} -> {new_gist}"
+            # In the same call, only a shared child has another name, which that child's own finding tells.
             is_same_call = old_gist == new_gist and old.cls == new.cls
-            gist = SAME_CALL if is_same_call else f"{old_gist} -> {new_gist}"
-            yield Finding(name, Change(old_call, new_call), gist)
+            yield Finding(name, Change(old_call, new_call), gist, is_redundant=is_same_call)
 
     def _parameter_and_buffer_changes(
         self, name: str, old: NodeDescriptor, new: NodeDescriptor
@@ -288,9 +288,9 @@ def _text(graph: Graph, term: Term) -> str:
 def _gist(graph: Graph, term: Term) -> str:
     """Write a term for the text of a diff. Hooks lose their numbers, which count through the whole file."""
     entry = entry_of(graph, term)
-    if entry[0] in MAPPING_KINDS:
-        return summary.value_text(graph, term)
-    return _text(graph, list(HooksEntry.of(entry).hooks) if entry[0] == "hooks" else term)
+    if entry[0] == "hooks":
+        return summary.term_text(graph, list(HooksEntry.of(entry).hooks))
+    return "(absent)" if term is ABSENT else summary.value_text(graph, term)
 
 
 def _role(graph: Graph, node: NodeDescriptor, key: str) -> str:

@@ -88,11 +88,11 @@ def term_text(graph: Graph, term: Term, depth: int = _MOST_LEVELS) -> str:
     return _Writer(graph).term(term, depth)
 
 
-def value_text(graph: Graph, term: Term) -> str:
-    """Write a value in short, and a stored dict with braces."""
+def value_text(graph: Graph, term: Term, depth: int = _MOST_LEVELS) -> str:
+    """Write a stored dict in short, with braces, and any other value as `term_text` does at this depth."""
     entry = entry_of(graph, term)
     if entry[0] not in MAPPING_KINDS:
-        return term_text(graph, term)
+        return term_text(graph, term, depth)
     items = entries_in(graph, term)
     length = len(MappingEntry.of(entry).pairs) // 2
     if len(items) < length:  # some keys are no atoms, as in an optimizer's state

@@ -412,7 +412,9 @@ class Walker(Encoder):
             if node.state_kind == "opaque":
                 continue
             state = vars(self.objects[name])
-            are_stored = map(memo.__contains__, map(id, map(state.get, _CONTAINER_KEYS)))  # all in C
+            # This runs for every node, so the loop over its containers is left to C.
+            container_ids = map(id, map(state.get, _CONTAINER_KEYS))
+            are_stored = map(memo.__contains__, container_ids)
             for key in itertools.compress(_CONTAINER_KEYS, are_stored):
                 term = memo[id(state[key])]
                 if key in TABLES:
@@ -456,7 +458,9 @@ class Walker(Encoder):
             node.origin = origin
             return True
         if layers := self._known_layers(call):
-            node.args, node.kwargs, node.origin = (layers,), {}, origin
+            node.args = (layers,)
+            node.kwargs = {}
+            node.origin = origin
             return True
         forget = truncator(self._tables_of_walk())
         self.owner = name

@@ -74,8 +74,8 @@ def _copy_blocks(graph: Graph, order: list[int], put: Put) -> bytes:
     """Hand every chunk to `put`, in the order of the data. Return the checksums, in that of the blocks."""
     checksums = [b""] * len(order)
     total = sum(block.nbytes for block in graph.blocks)
-    hasher = ThreadPoolExecutor(1) if total > _LARGE_FILE else contextlib.nullcontext()
-    with progress("Saving", total) as advance, hasher as pool:
+    pool_if_large = ThreadPoolExecutor(1) if total > _LARGE_FILE else contextlib.nullcontext()
+    with progress("Saving", total) as advance, pool_if_large as pool:
         for index, chunks in zip(order, graph.source.stream(order)):
             for chunk in chunks:
                 size = len(chunk)

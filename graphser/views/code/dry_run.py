@@ -129,8 +129,7 @@ class DryRun:
         self._bound[id(module)] = module
 
     def bind_tensor(self, term: Term, tensor: Tensor) -> None:
-        decoded = self.saved.tensors.made if type(term) is TensorRef else self.saved.memo
-        decoded[term] = tensor
+        _table_for(self.saved, term)[term] = tensor
         self.tensors[key_of(term)] = tensor
         self._bound[id(tensor)] = tensor
 
@@ -244,10 +243,7 @@ class DryRun:
         is_reference = type(term) in (ValueRef, TensorRef)
         if is_reference and key_of(term) in self._holders:
             # The script has one variable where the dry run has two copies.
-            decoders = self.saved, self.arguments
-            copies = [
-                (each.tensors.made if type(term) is TensorRef else each.memo).get(term) for each in decoders
-            ]
+            copies = [_table_for(decoder, term).get(term) for decoder in (self.saved, self.arguments)]
             first = self._holders[key_of(term)]
             return value is first or {id(value), id(first)} <= set(map(id, copies))
         if id(value) in self._held:
@@ -266,6 +262,11 @@ class DryRun:
             if field.init and field.name in attributes and not self.matches(attributes[field.name], default):
                 given[field.name] = attributes[field.name]
         return given
+
+
+def _table_for(decoder: Decoder, term: Term) -> dict[Any, Any]:
+    """Return the table in which a decoder keeps what it has made for references of this kind."""
+    return decoder.tensors.made if type(term) is TensorRef else decoder.memo
 
 
 def _snapshot(modules: Iterable[Any]) -> list[Contents]:

@@ -5,7 +5,7 @@ import sys
 from collections import defaultdict
 from typing import NamedTuple
 
-from graphser._core import MISSING, TRUSTED_NAMES, follow_name
+from graphser._core import MISSING, TRUSTED_NAMES, TYPE_OF, follow_name
 from graphser.graph import Name
 from graphser.views.code.errors import Unwritable
 from graphser.views.code.script import WIDTH, Script, is_identifier
@@ -46,7 +46,7 @@ def instance(cls, state=None, /, **attributes):
 }
 _OWN_VARIABLES = "model", "module", "parameter", "key"  # the result, and those of loops
 RESERVED = {*dir(builtins), *_HELPERS, *_OWN_VARIABLES, *(each.alias for each in _CUSTOMARY.values())}
-_TYPE_OF = ".<type>"  # ends the name of a class that is known only by a global instance
+_TYPE_OF = f".{TYPE_OF}"  # ends the name of a class that is known only by a global instance
 
 
 class Imports:

@@ -9,7 +9,7 @@ from graphser.graph import Graph
 from graphser.graph.graph import tensor_info
 from graphser.libraries.torch.optim import PINNED_ATTRIBUTE
 from graphser.views import summary
-from graphser.views.changes import SAME_CALL, Change, Comparison, Finding
+from graphser.views.changes import Change, Comparison, Finding
 from graphser.views.difference.folding import Line, fold
 from graphser.views.difference.hyperparameters import hyperparameter_lines
 from graphser.views.difference.wrappers import Unwrapped, Wrapping
@@ -98,8 +98,8 @@ def _without_bookkeeping(findings: Findings) -> Findings:
 
 
 def _only_repeats(finding: Finding) -> bool:
-    """An optimizer's list of pinned parameters follows from its steps, and a call from its children."""
-    return finding.path.endswith(PINNED_ATTRIBUTE) or finding.gist == SAME_CALL
+    """Tell whether a finding follows from others, as an optimizer's pinned parameters do from its steps."""
+    return finding.is_redundant or finding.path.endswith(PINNED_ATTRIBUTE)
 
 
 def _is_part_of_mode(finding: Finding) -> bool:

@@ -107,11 +107,11 @@ class _TreeWriter:
     def _node_spans(self, branch: Branch, covered: list[Branch], *, each: bool = False) -> list[Span]:
         """Write a node's call and marks. Those of parameters are for all that its line has to cover."""
         node = self._graph.nodes[branch.node]
-        call = summary.call_text(self._graph, node, relative_to=branch.node)
-        if branch.is_alias and self._folds and summary.is_stateless(node):
-            return [Span(call, "green"), Span("[shared]", "cyan")]
-        if branch.is_alias:
+        if branch.is_alias and not (self._folds and summary.is_stateless(node)):
             return [Span(f"@{branch.node or '(root)'}", "cyan")]
+        call = summary.call_text(self._graph, node, relative_to=branch.node)
+        if branch.is_alias:
+            return [Span(call, "green"), Span("[shared]", "cyan")]
         return [Span(call, "green"), *self._parameter_marks(covered, each), *self._node_marks(branch)]
 
     def _parameter_marks(self, branches: list[Branch], each: bool) -> Iterator[Span]:

@@ -9,7 +9,6 @@ from graphser.description.nodes import Node
 from graphser.description.value_text import number_text, values_text
 from graphser.errors import FormatError
 from graphser.graph import Graph, NodePointer, ParamPointer, Term
-from graphser.graph.entries import MAPPING_KINDS, entry_of
 from graphser.graph.graph import tensor_info
 from graphser.graph.parts import entries
 from graphser.graph.terms import ATOMS
@@ -102,9 +101,7 @@ def totals(graph: Graph) -> list[str]:
     others = []
     for key, term in entries(graph).items():
         if type(term) is not NodePointer:
-            is_dict = entry_of(graph, term)[0] in MAPPING_KINDS
-            text = summary.value_text(graph, term) if is_dict else summary.term_text(graph, term, depth=1)
-            others.append(f"{key}={text}")
+            others.append(f"{key}={summary.value_text(graph, term, depth=1)}")
     return [size, *_first_few(others)]
 
 
